@@ -136,6 +136,28 @@ def test_a_stall_between_two_readings_is_in_the_second(tmp_path, monkeypatch):
     assert watched.read().figures.step_time_s["mean"] == pytest.approx(0.22, rel=0.02)
 
 
+@pytest.mark.parametrize("steps_written", [0, 9])
+def test_figures_wait_for_a_rank_whose_file_is_behind(steps_written, tmp_path):
+    ranks, watched = trainers(tmp_path, 2), Watched(tmp_path)
+    ranks[0].steps(30, wait=0.06)
+    ranks[1].steps(steps_written, input=0.05, wait=0.01)
+    assert watched.read().figures == Figures()
+    ranks[1].steps(30 - steps_written, input=0.05, wait=0.01)
+    figures = watched.read().figures
+    assert figures.breakdown["communication"] == pytest.approx(0.01 / 0.16)
+    assert figures.latest.rank == 1
+
+
+def test_figures_do_not_wait_for_ever_for_a_rank_that_cannot_be_seen(tmp_path, monkeypatch):
+    ranks = trainers(tmp_path, 2)
+    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: ranks[0].time, time=lambda: 0))
+    watched = Watched(tmp_path)
+    ranks[0].steps(30)
+    watched.read()
+    ranks[0].steps(100)
+    assert watched.read().figures.step_time_s["mean"] == pytest.approx(0.1)
+
+
 def test_no_findings_are_claimed_before_the_rules_have_judged_and_one_that_clears_goes_to_zero(tmp_path):
     ranks, watched, series = trainers(tmp_path, 2), Watched(tmp_path), Series()
     seen = []

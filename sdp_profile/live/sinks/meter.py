@@ -26,6 +26,7 @@ INTERVAL_S = 5.0
 _LONGEST_INTERVAL_S = 60.0
 _CORE_SHARE = 0.05  # readings come less often where they would take more
 _FIRST_STEPS = 2 * LEAST_WARMUP_STEPS + 1  # with fewer, warm-up would count
+_RANK_PATIENCE_S = 5.0  # ranks write once a second, so one that is missing for longer is not merely behind
 
 
 class Meter:
@@ -38,6 +39,7 @@ class Meter:
         self._own_steps = 0  # of this launch
         self._progress = 0
         self._measured_at_s = time.monotonic()
+        self._lacks_ranks_since_s: float | None = None
         self._plain_layout: tuple[int, int] | None = None  # the job and world size that are known to be data-parallel
         self._capture = _Capture(live.window)
 
@@ -109,10 +111,21 @@ class Meter:
         if run.steps["step"].nunique() < _FIRST_STEPS:
             return
         job = Job(self._capture.added_to(run), self._config.options)
+        if self._waits_for_ranks(job):
+            return
         self._figures = figures_of(job, self._series)
         is_plain = job.grid is not None and job.replay_obstacle is None and job.order is None
         if is_plain and job.grid is not None and len(job.grid) >= RECENT_STEPS:
             self._plain_layout = layout
+
+    def _waits_for_ranks(self, job: Job) -> bool:
+        """Without a rank whose file is behind, the others' wait for it would be published as communication."""
+        if job.grid is None or len(job.grid.ranks) >= job.grid.world_size:
+            self._lacks_ranks_since_s = None
+            return False
+        if self._lacks_ranks_since_s is None:
+            self._lacks_ranks_since_s = time.monotonic()
+        return time.monotonic() - self._lacks_ranks_since_s < _RANK_PATIENCE_S
 
 
 class _Capture:
