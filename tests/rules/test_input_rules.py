@@ -34,6 +34,15 @@ def test_more_workers_are_advised_only_where_cores_are_free():
     assert "No core is free" in check(CPUBottleneck(), built_run(input=200, cores=4)).advice
 
 
+def test_part_of_a_core_is_worth_another_worker():
+    """One worker needs 450 ms for a step's batches, and the trainer 200 ms. Two cores can do both in 325 ms."""
+    run = built_run(1, input=250, forward=80, backward=113, workers=1, cores=2, cpu_s=0.2)
+    finding = check(CPUBottleneck(), with_counters(run, cpu_percent=[100 * 650 / 450 / 2] * 50))
+    assert "num_workers=2 (now 1)" in finding.advice
+    assert finding.saving_s == pytest.approx(0.450 - 0.325, rel=0.01)
+    assert "No core is free" in check(CPUBottleneck(), with_counters(run, cpu_percent=[95] * 50)).advice
+
+
 def test_with_samples_alone_a_short_job_can_fire_and_one_hot_core_cannot():
     assert check(CPUBottleneck(), with_counters(gpu_percent=IDLE, cpu_percent=[97] * 50)).cause == "preprocessing"
     one_hot = with_counters(gpu_percent=IDLE, cpu_percent=[13] * 50, core_percent={0: [100] * 50})

@@ -151,7 +151,7 @@ class InputLoss:
 
     @cached_property
     def free_cores(self) -> float:
-        """For each rank on the fullest of the ranks' nodes, once training no longer idles."""
+        """For each rank on the fullest of the ranks' nodes. Trainers and workers are given at least a core a rank."""
         job = self.job
         nodes = job.ranks.loc[list(self.ranks), "node"].value_counts()
         cores = job.run.nodes.set_index("node")["cores"].reindex(nodes.index)

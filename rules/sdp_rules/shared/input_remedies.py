@@ -26,7 +26,7 @@ _TELLING_SHARE = 1 / 3  # of the wait; a setting that removes less is not worth 
 _NEARLY_ALL = 0.9
 _WORKER_HEADROOM = 1.2  # batches vary, so workers that only just keep up on average still leave waits
 _MOST_SPEED_UP = 32  # a step that is nearly all waiting would otherwise call for any number of workers
-_NEARLY_A_CORE = 0.25  # a core that is no busier than this counts as free
+_USEFUL_CORE = 0.25  # of a core; where no more than this is idle, another worker gains nothing
 _ELEMENT_BYTES = 4
 _WASTEFUL_READS = 16  # times the batch's size; a large photo that is scaled down stays below
 _LEAST_FILE_BYTES = 128 * 1024  # a sample; buffering alone can make a smaller read many times what was asked for
@@ -292,7 +292,7 @@ def _more_workers(loss: InputLoss) -> Remedy | None:
     needed = workers = _workers_needed(loss)
     if loss.cause == "preprocessing":
         # A rank that loads in its own process keeps that core busy, and frees it only if a GPU does the training.
-        workers = min(needed, job.workers + math.floor(free + _NEARLY_A_CORE))
+        workers = min(needed, job.workers + math.ceil(free - _USEFUL_CORE))
     if workers <= job.workers:
         return None
     fix = _with_workers(loss, workers)
@@ -337,10 +337,12 @@ def _workers_advice(loss: InputLoss, workers: int, needed: int) -> str:
 def _with_workers(loss: InputLoss, workers: int) -> Edit:
     grid = loss.grid
     cpu_s = grid.rank_means(grid.known("load_cpu_s"))
-    cores = loss.free_cores
+    cores, needed_s = loss.free_cores, cpu_s
     if loss.job.workers:
-        cores += loss.job.share(loss.mean_of("load_cpu_s"))  # those that today's workers keep busy
-    period_s = np.maximum(grid.rank_means(loss.work_s) / workers, cpu_s / max(cores, _NEARLY_A_CORE))
+        # The trainer idles while it waits, and takes some of the free cores once it has its batches sooner.
+        cores += loss.job.share(loss.mean_of("load_cpu_s") + loss.mean_of("cpu_s"))
+        needed_s = cpu_s + grid.rank_means(grid.known("cpu_s"))
+    period_s = np.maximum(grid.rank_means(loss.work_s) / workers, needed_s / max(cores, _USEFUL_CORE))
     return loaders.with_workers(loss.ranks, period_s, cpu_s, grid.epoch_starts)
 
 
@@ -365,7 +367,7 @@ def _cheaper_loading(loss: InputLoss) -> Remedy:
         if job.loader.is_stream:
             advice += f" {_SPLIT_THE_STREAM}"
     else:
-        cores = "No core is free" if loss.free_cores + _NEARLY_A_CORE < 1 else "Too few cores are free"
+        cores = "No core is free" if loss.free_cores <= _USEFUL_CORE else "Too few cores are free"
         advice = (
             f"{cores} for more workers to help, so make {_costly_part(loss)} cheaper. Preprocess once ahead of "
             "training, move it to the GPU, or use hosts with more cores."
