@@ -152,11 +152,13 @@ def _moved(comparison: Comparison) -> Iterator[Section]:
 
 def _findings(comparison: Comparison) -> Iterator[Section]:
     paired = comparison.findings
+    remainders = [fixed.remainder for fixed in paired.fixed]
+    unfixed = [finding for finding in paired.remaining if finding not in remainders]
     groups = {
         "Findings that are gone": [_with_promise(fixed) for fixed in paired.fixed if fixed.remainder is None],
         "Findings that are mostly fixed": [_with_promise(fixed) for fixed in paired.fixed if fixed.remainder],
         "New findings": [Callout(finding.severity, finding.summary) for finding in paired.new],
-        "Findings that remain": [Callout(finding.severity, finding.summary) for finding in paired.remaining],
+        "Findings that remain": [Callout(finding.severity, finding.summary) for finding in unfixed],
     }
     for title, callouts in groups.items():
         if callouts:

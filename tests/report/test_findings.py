@@ -8,6 +8,7 @@ import sdp_profile
 from sdp_core.trace import schema
 from sdp_core.trace.writer import TraceWriter
 from sdp_profile.compare.comparison import Comparison
+from sdp_profile.compare.document import comparison_document
 from sdp_profile.findings.catalogue import markdown
 from sdp_profile.model.run import Run
 from sdp_rules import ProfilerReport, Rule, Straggler
@@ -133,6 +134,12 @@ def test_compare_sets_the_promise_beside_the_real_saving():
     assert (data["verdict"], data["step_time"]["change"]) == ("faster", pytest.approx(105 / 150 - 1))
     assert data["saving_s"] == pytest.approx({"promised": 0.050, "real": 0.045}, rel=1e-3)
     assert ([found["rule"] for found in data["findings_gone"]], data["findings_new"]) == (["Straggler"], [])
+
+
+def test_compare_lists_a_mostly_fixed_finding_once():
+    reports = [sdp_profile.analyze(built_run(input=[0, 0, late_ms, 0])) for late_ms in (80, 20)]
+    titles = [section.title for section in comparison_document(Comparison(*reports), "a", "b").sections]
+    assert [title for title in titles if title.startswith("Findings")] == ["Findings that are mostly fixed"]
 
 
 def test_noise_alone_is_the_same_and_the_range_holds_the_truth():
