@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sdp_profile.readers.chrome import Dialect, Spans
+from sdp_profile.readers.chrome import Dialect
 from sdp_profile.readers.reader import FormatReader, Head, ReadRequest
 from sdp_profile.readers.sources import Source
+from sdp_profile.readers.spans import Spans
 
 if TYPE_CHECKING:
     from sdp_profile.model.run import Run

@@ -10,10 +10,10 @@ import pandas as pd
 from sdp_profile.model.facts import Facts, LoaderFacts, merged
 from sdp_profile.model.notices import Notice
 from sdp_profile.model.run import Run, nodes_of, table
-from sdp_profile.readers.chrome import Spans, whole_number
 from sdp_profile.readers.intervals import Intervals, first_at_or_after, last_at_or_before
 from sdp_profile.readers.notices import by_files, missing_ranks
 from sdp_profile.readers.reader import MOST_SPANS
+from sdp_profile.readers.spans import Spans, whole_number
 from sdp_profile.readers.tensors import operation_named
 
 TRAIN, EVAL = "Step:ModeKeys.TRAIN", "Step:ModeKeys.EVAL"

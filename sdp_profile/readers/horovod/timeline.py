@@ -12,11 +12,11 @@ from sdp_profile.model.facts import Facts
 from sdp_profile.model.notices import Notice
 from sdp_profile.model.run import Run, nodes_of, table
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Args, Spans
 from sdp_profile.readers.horovod import EXCHANGE
 from sdp_profile.readers.intervals import Intervals
 from sdp_profile.readers.notices import by_files
 from sdp_profile.readers.reader import MOST_SPANS
+from sdp_profile.readers.spans import Args, Spans
 from sdp_profile.readers.tensors import DTYPE_BYTES, dtype_named, operation_named
 from sdp_profile.text.wording import counted, rank_list
 

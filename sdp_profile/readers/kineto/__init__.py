@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from sdp_profile.readers.chrome import Dialect, Spans
+from sdp_profile.readers.chrome import Dialect
 from sdp_profile.readers.gpu_timeline.summary import TraceSummary, summarize_each
 from sdp_profile.readers.kineto.convert import to_gpu_timelines
 from sdp_profile.readers.sources import Source
+from sdp_profile.readers.spans import Spans
 
 if TYPE_CHECKING:
     from sdp_profile.model.run import Run

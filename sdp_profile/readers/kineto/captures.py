@@ -1,9 +1,9 @@
 """The traces that the recorder takes itself."""
 
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.kineto import KinetoDialect
 from sdp_profile.readers.kineto.operators import captured_steps
 from sdp_profile.readers.sources import Source
+from sdp_profile.readers.spans import Spans
 
 
 class CaptureDialect(KinetoDialect):

@@ -1,7 +1,7 @@
 """Whose span is the host's and whose the GPU's. A `stream` does not tell: Triton's calls on the host have one."""
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
+from sdp_profile.readers.spans import Spans
 
 RUNTIME_CATEGORIES = ("cuda_runtime", "cuda_driver", "runtime", "hip_runtime", "xpu_runtime", "xpu_driver")
 OPERATOR_CATEGORIES = ("cpu_op", "operator", "")

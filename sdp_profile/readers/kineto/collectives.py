@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import NO_ARGS, Args, Spans, whole_number
 from sdp_profile.readers.gpu_timeline.gpu import GpuActivity
 from sdp_profile.readers.gpu_timeline.kernel_names import COMMUNICATION, collective_of
 from sdp_profile.readers.gpu_timeline.timeline import CollectiveCall
 from sdp_profile.readers.kineto import categories
+from sdp_profile.readers.spans import NO_ARGS, Args, Spans, whole_number
 from sdp_profile.readers.tensors import DTYPE_BYTES, dtype_named, operation_named
 
 _LAUNCH_SLACK_NS = 200_000  # a group of calls is launched just after the last of them

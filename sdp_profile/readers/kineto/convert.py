@@ -10,7 +10,6 @@ import numpy as np
 from sdp_profile.model.facts import Facts, LoaderFacts
 from sdp_profile.model.notices import Notice
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.gpu_timeline.gpu import GpuActivity, GpuEvents, RuntimeCalls, link_to_launches
 from sdp_profile.readers.gpu_timeline.timeline import GpuTimeline, HostActivity
 from sdp_profile.readers.kineto.categories import RUNTIME_CATEGORIES, on_gpu
@@ -19,6 +18,7 @@ from sdp_profile.readers.kineto.host import read_host
 from sdp_profile.readers.kineto.operators import read_operators
 from sdp_profile.readers.kineto.ranks import split_by_rank
 from sdp_profile.readers.sources import Unsupported
+from sdp_profile.readers.spans import Spans
 from sdp_profile.readers.unsupported import USE_TORCH_PROFILER
 
 _ADD_STEPS = "To mark steps, give torch.profiler.profile a schedule and call its step() after each iteration"

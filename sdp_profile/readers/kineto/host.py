@@ -5,11 +5,11 @@ import re
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.gpu_timeline.timeline import LONG_CALL_NS, QUIET_NS, HostActivity, NamedCalls
 from sdp_profile.readers.intervals import Intervals, first_at_or_after, last_at_or_before
 from sdp_profile.readers.kineto.categories import OPERATOR_CATEGORIES, RUNTIME_CATEGORIES, on_host
 from sdp_profile.readers.kineto.step_marks import PROFILER_STEP, named_steps, optimizer_steps, profiler_steps
+from sdp_profile.readers.spans import Spans
 
 _LOADER = r"^enumerate\(Data(Loader|Pipe)\)|train_dataloader_next$"
 _OPTIMIZER = r"^Optimizer\.step#"

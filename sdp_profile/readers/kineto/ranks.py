@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Label, Spans
 from sdp_profile.readers.gpu_timeline.kernel_names import collective_of
 from sdp_profile.readers.kineto.categories import RUNTIME_CATEGORIES, on_gpu
 from sdp_profile.readers.sources import Unreadable
+from sdp_profile.readers.spans import Label, Spans
 
 _RANK_IN_LABEL = re.compile(r"(?<![a-z])rank[-_ =:]*([0-9]{1,5})(?![0-9])", re.IGNORECASE)
 _LEAST_LABELLED = 0.9  # of spans; a `rank` on fewer is some operator's own argument

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.intervals import Intervals
+from sdp_profile.readers.spans import Spans
 
 PROFILER_STEP = r"^ProfilerStep#\d{1,9}$"
 # As people name a range around an iteration: `step`, `iteration_12`, `Train batch 3/50`.

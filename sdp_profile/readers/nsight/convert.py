@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from sdp_profile.model.notices import Notice
-from sdp_profile.readers.chrome import Label, Spans
 from sdp_profile.readers.gpu_timeline.timeline import GpuTimeline, NamedCalls
 from sdp_profile.readers.kineto.convert import to_gpu_timeline
 from sdp_profile.readers.kineto.host import named_calls
@@ -16,6 +15,7 @@ from sdp_profile.readers.nsight.database import Export, open_export
 from sdp_profile.readers.nsight.events import GRAPH, NO_KERNELS, read_events
 from sdp_profile.readers.nsight.nccl import described, read_nccl_calls
 from sdp_profile.readers.sources import Source, Unreadable, Unsupported
+from sdp_profile.readers.spans import Label, Spans
 
 MOST_GPUS = 256  # in one file
 _LEAST_WORK = 0.001  # of the busiest GPU's kernel time; a process that only touches a GPU is no rank there

@@ -10,9 +10,9 @@ import numpy as np
 
 from sdp_profile.model.notices import Notice
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import SpanKind, Spans, valid_times
 from sdp_profile.readers.nsight.database import Export
 from sdp_profile.readers.sources import Unsupported
+from sdp_profile.readers.spans import SpanKind, Spans, valid_times
 from sdp_profile.text.wording import counted
 
 NO_KERNELS = "it holds no CUDA kernels. Profile with `nsys profile --trace=cuda,nvtx`, and look at its warnings"

@@ -5,10 +5,10 @@ import re
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import whole_number
 from sdp_profile.readers.gpu_timeline.gpu import GpuActivity
 from sdp_profile.readers.gpu_timeline.kernel_names import COMMUNICATION, collective_of
 from sdp_profile.readers.gpu_timeline.timeline import CollectiveCall
+from sdp_profile.readers.spans import whole_number
 from sdp_profile.readers.tensors import operation_named
 from sdp_profile.readers.xplane.events import HOST, Events, Kind
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from sdp_profile.model.notices import Notice
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import valid_times, whole_number
 from sdp_profile.readers.gpu_timeline.timeline import LONG_CALL_NS, NamedCalls
 from sdp_profile.readers.intervals import Intervals
 from sdp_profile.readers.sources import Unreadable, Unsupported
+from sdp_profile.readers.spans import valid_times, whole_number
 from sdp_profile.text.wording import counted
 
 HOST = -1

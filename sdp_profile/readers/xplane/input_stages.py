@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from sdp_profile.readers.chrome import whole_number
 from sdp_profile.readers.intervals import Intervals
+from sdp_profile.readers.spans import whole_number
 from sdp_profile.readers.xplane.events import HOST, Events
 
 Path = tuple[str, ...]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import whole_number
 from sdp_profile.readers.intervals import Intervals, first_at_or_after, last_at_or_before
+from sdp_profile.readers.spans import whole_number
 from sdp_profile.readers.xplane.events import HOST, Events, Kind
 from sdp_profile.readers.xplane.work import BACKWARD, OPTIMIZER, Work
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from sdp_profile.readers.chrome import Label
 from sdp_profile.readers.chrome_text import INVALID, EventText
 from sdp_profile.readers.sources import Source
+from sdp_profile.readers.spans import Label
 from sdp_profile.readers.xplane.events import (
     HOST,
     USED_STATS,

@@ -8,7 +8,6 @@ import numpy as np
 from sdp_core.trace.captures import TRACE_KEY
 from sdp_profile.model.operators import ARITHMETIC_KINDS, KINDS, PHASES, OperatorProfile
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.gpu_timeline.gpu import MOST_MISSING
 from sdp_profile.readers.gpu_timeline.steps import choose_steps
 from sdp_profile.readers.gpu_timeline.timeline import GpuTimeline, HostActivity
@@ -20,6 +19,7 @@ from sdp_profile.readers.kineto.operators.nesting import NONE, thread_numbers
 from sdp_profile.readers.kineto.operators.patterns import fusable, on_attention_scores
 from sdp_profile.readers.kineto.operators.synchronisations import read_synchronisations
 from sdp_profile.readers.kineto.operators.work import CallWork, read_work
+from sdp_profile.readers.spans import Spans
 
 _COMPILING = r"^(_compile\.compile_inner|entire_frame_compile|compile_fx_inner|backward\._backward_impl)"
 _COMPILED = r"^(CompiledFunction|Torch-Compiled Region|triton_)"

@@ -8,11 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.gpu_timeline.gpu import GpuActivity
 from sdp_profile.readers.gpu_timeline.kernel_names import COMPUTE, MEMORY
 from sdp_profile.readers.kineto.categories import OPERATOR_CATEGORIES, RUNTIME_CATEGORIES
 from sdp_profile.readers.kineto.operators.nesting import NONE, Nesting, heaviest, nearest, outermost, take
+from sdp_profile.readers.spans import Spans
 
 _ANNOTATION = r"\w#|\.forward$"  # old traces file these as operators
 _COMMUNICATION = r"^(c10d::|_c10d_functional\w*::|gloo:|nccl:|smddp:|mpi:|record_param_comms)"

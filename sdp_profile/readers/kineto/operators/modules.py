@@ -4,9 +4,9 @@ import numpy as np
 
 from sdp_core.trace.captures import MODULE_PREFIX
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.kineto.operators.calls import Calls
 from sdp_profile.readers.kineto.operators.nesting import NONE, Nesting, nearest, take
+from sdp_profile.readers.spans import Spans
 
 _WRAPPERS = ("DistributedDataParallel_", "DataParallel_", "FullyShardedDataParallel_", "CheckpointWrapper_")
 

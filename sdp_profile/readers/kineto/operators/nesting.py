@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
+from sdp_profile.readers.spans import Spans
 
 NONE = -1
 

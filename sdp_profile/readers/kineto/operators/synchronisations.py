@@ -7,13 +7,13 @@ import numpy as np
 
 from sdp_profile.model.operators import Synchronisation
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.gpu_timeline.kernel_names import COMMUNICATION
 from sdp_profile.readers.gpu_timeline.timeline import GpuTimeline
 from sdp_profile.readers.intervals import Intervals
 from sdp_profile.readers.kineto.categories import RUNTIME_CATEGORIES
 from sdp_profile.readers.kineto.operators.calls import Calls
 from sdp_profile.readers.kineto.operators.nesting import NONE, Nesting, take
+from sdp_profile.readers.spans import Spans
 
 _WAIT = r"^(cuda|hip|cu)((Device|Stream|Event|Ctx)Synchronize|MemcpyWithStream$|Memcpy$)"
 _FRAME = re.compile(r"(.+\.py)\((\d+)\): ")

@@ -6,12 +6,12 @@ import numpy as np
 
 from sdp_profile.model.operators import ARITHMETIC_KINDS, KINDS
 from sdp_profile.readers.arrays import Array
-from sdp_profile.readers.chrome import Spans
 from sdp_profile.readers.kineto.operators.calls import Calls
 from sdp_profile.readers.kineto.operators.formulas import flops_and_bytes, streamed_bytes
 from sdp_profile.readers.kineto.operators.inputs import Inputs, parse_inputs
 from sdp_profile.readers.kineto.operators.kinds import kind_of_kernel, kind_of_operator
 from sdp_profile.readers.kineto.operators.nesting import NONE, heaviest, outermost
+from sdp_profile.readers.spans import Spans
 
 _ARITHMETIC = [KINDS.index(kind) for kind in ARITHMETIC_KINDS]
 _OTHER = KINDS.index("other")
