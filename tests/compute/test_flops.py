@@ -81,6 +81,35 @@ def test_a_gradient_penalty_is_no_recomputation(tmp_path):
     assert (operators.flops, operators.recomputed_flops) == (6 * 2 * 16 * 64 * 32, 0)
 
 
+@pytest.mark.parametrize("keeps_logits", [True, False])
+def test_logits_that_a_function_works_out_again_in_backward_are_recomputation(tmp_path, keeps_logits):
+    """As the chunked losses of language models do, to save memory."""
+
+    def with_own_loss():
+        class LogSumExp(torch.autograd.Function):
+            @staticmethod
+            def forward(context, x, weight):
+                logits = x @ weight.T
+                context.save_for_backward(x, weight, logits if keeps_logits else None)
+                return logits.logsumexp(1).sum()
+
+            @staticmethod
+            def backward(context, scale):
+                x, weight, logits = context.saved_tensors
+                gradient = scale * (logits if keeps_logits else x @ weight.T).softmax(1)
+                return gradient @ weight, torch.zeros_like(weight).addmm_(gradient.T, x)
+
+        x, weight = torch.randn(16, 64, requires_grad=True), torch.randn(200, 64, requires_grad=True)
+        optimizer = torch.optim.SGD([x, weight], 0.01)
+        for _ in range(12):
+            LogSumExp.apply(x, weight).backward()
+            optimizer.step()
+
+    recorded(tmp_path, with_own_loss)
+    operators, product = sdp_profile.analyze(tmp_path).job.operators, 2 * 16 * 64 * 200
+    assert (operators.flops, operators.recomputed_flops) == (3 * product, 0 if keeps_logits else product)
+
+
 class Recurrent(nn.LSTM):
     def forward(self, x):
         return super().forward(x)[0].sum()

@@ -1,5 +1,6 @@
 """What each call does: its kind, FLOPs and bytes, and whether activation checkpointing repeats it."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,8 +49,9 @@ def read_work(spans: Spans, calls: Calls) -> CallWork:
     flops[is_arithmetic & (counted == NONE) & ~_leads_to(calls, counted != NONE)] = np.nan
 
     is_counted = counted == np.arange(len(calls))
-    repeated = calls.within(_repeated_by_compiler(calls, np.where(is_counted, own_flops, 0)))
-    return CallWork(forms, form, kind, flops, moved, _repeated_by_autograd(calls) | repeated)
+    counted_flops, by_autograd = np.where(is_counted, own_flops, 0), _repeated_by_autograd(calls)
+    unmarked = _repeated_by_compiler(calls, counted_flops) | _repeated_by_functions(calls, counted_flops * ~by_autograd)
+    return CallWork(forms, form, kind, flops, moved, by_autograd | calls.within(unmarked))
 
 
 def _with_kernels(calls: Calls, kind: Array) -> Array:
@@ -95,8 +97,24 @@ def _repeated_by_compiler(calls: Calls, flops: Array) -> Array:
     backward = np.flatnonzero((flops > 0) & in_backward)
     may_be_gradient = calls.named("^aten::b?mm$")[backward]
     repeated[backward] = ~may_be_gradient & np.isin(_signatures(calls, backward), _signatures(calls, forward))
+    return repeated | _beyond_gradients(backward[may_be_gradient], forward, flops)
 
-    products = backward[may_be_gradient]
+
+def _repeated_by_functions(calls: Calls, flops: Array) -> Array:
+    """A user's autograd Function may work a result out again in its backward, as a chunked loss does its logits."""
+    repeated = np.zeros(len(calls), bool)
+    names = set(calls.names) - {"CompiledFunction"}
+    is_product = calls.named("^aten::(addmm|mm|baddbmm|bmm)_?$") & (flops > 0)
+    for function in [name for name in names if f"{name}Backward" in names]:
+        forward = calls.within(calls.named(f"^{re.escape(function)}$")) & (calls.outer_node == NONE) & is_product
+        backward = calls.within(calls.named(f"^{re.escape(function)}Backward$")) & is_product
+        repeated |= _beyond_gradients(np.flatnonzero(backward), np.flatnonzero(forward), flops)
+    return repeated
+
+
+def _beyond_gradients(products: Array, forward: Array, flops: Array) -> Array:
+    """A mask of the products in backward that the gradients of those in forward do not account for."""
+    repeated = np.zeros(len(flops), bool)
     for size in np.unique(flops[products]):
         alike, forward_count = products[flops[products] == size], int((flops[forward] == size).sum())
         excess = min(len(alike) - _GRADIENTS * forward_count, forward_count)
