@@ -5,7 +5,16 @@ from typing import Literal
 
 import numpy as np
 
-from sdp_profile.analysis.system import GROWTH_SAMPLES, Readings, longest_rise, quantiles, readings, steady_growth
+from sdp_profile.analysis.inference import infers_in_every_step
+from sdp_profile.analysis.system import (
+    GROWTH_SAMPLES,
+    Readings,
+    longest_rise,
+    outside_validation,
+    quantiles,
+    readings,
+    steady_growth,
+)
 from sdp_profile.job import Job
 from sdp_profile.text.wording import duration, rank_list, size
 from sdp_rules.rule import Finding, Passed, Rule, Skipped, Verdict, parameter
@@ -124,7 +133,9 @@ class HostMemoryGrowth(Rule):
 def _sources_by_node(job: Job) -> dict[str, list[_Source]]:
     # The first release recorded RSS alone.
     trainers = readings(job.counters, "trainer_anonymous_bytes") or readings(job.counters, "trainer_rss_bytes")
-    workers = readings(job.counters, "loader_anonymous_bytes") or readings(job.counters, "loader_rss_bytes")
+    # A validation loader's workers grow while they start. What they keep still shows after the pass.
+    calm = job.counters if infers_in_every_step(job.run) else outside_validation(job.run, job.counters)
+    workers = readings(calm, "loader_anonymous_bytes") or readings(calm, "loader_rss_bytes")
     private = readings(job.counters, "loader_private_bytes")
     sources: dict[str, list[_Source]] = {}
     for (node, rank), own in trainers.items():

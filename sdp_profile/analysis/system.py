@@ -10,10 +10,12 @@ import pandas as pd
 
 from sdp_profile.analysis.grid import Grid, Matrix
 from sdp_profile.model.run import Run, end_ns, stack
+from sdp_profile.readers.intervals import Intervals
 
 GROWTH_SAMPLES = 4  # one for each quarter
 _SHARP_FALL = 0.7  # of the sample before
 _LONE_SAMPLE_NS = 10**9  # for how long a single sample is taken to hold
+_LONG_VALIDATION_S = 1.0  # it then spans several samples
 
 
 def while_training(run: Run, grid: Grid | None) -> pd.DataFrame:
@@ -28,6 +30,14 @@ def while_training(run: Run, grid: Grid | None) -> pd.DataFrame:
     last = periods["last_ns"].reindex(names, fill_value=periods["last_ns"].max())
     time_ns, codes = run.counters["time_ns"].to_numpy(), node.cat.codes.to_numpy()
     return run.counters[(time_ns >= first.to_numpy()[codes]) & (time_ns <= last.to_numpy()[codes])]
+
+
+def outside_validation(run: Run, counters: pd.DataFrame) -> pd.DataFrame:
+    """Without the samples from steps that validated for long."""
+    steps = run.steps[run.steps["validation_s"] > _LONG_VALIDATION_S]
+    validation_ns = (steps["validation_s"].to_numpy(float) * 1e9).astype(np.int64)
+    periods = Intervals.of(steps["start_ns"].to_numpy(), np.asarray(end_ns(steps, "step_s")) + validation_ns)
+    return counters[~periods.holds(counters["time_ns"].to_numpy())]
 
 
 def training_periods(run: Run, grid: Grid) -> pd.DataFrame:

@@ -48,6 +48,14 @@ def test_growth_that_is_no_leak(series):
     assert isinstance(check(HostMemoryGrowth(), memory(**series)), Passed)
 
 
+@pytest.mark.parametrize(("validation_s", "is_leak"), [(2, False), (0, True)])
+def test_workers_that_start_for_validation_are_no_leak(validation_s, is_leak):
+    """A spawned worker takes seconds to import torch, and grows all the while."""
+    run = built_run(1, 40, workers=1, validation_s=validation_s * (np.arange(40)[:, None] == 5))
+    run = memory(run=run, loader_anonymous=[160, 160, 200, 260, 310, 360, 400])
+    assert isinstance(check(HostMemoryGrowth(), run), Passed) != is_leak
+
+
 @pytest.mark.parametrize("epochs", [1, 4])
 def test_workers_that_copy_the_trainer_even_if_each_epoch_has_new_ones(epochs):
     private = np.tile(np.linspace(20, 400, 10), epochs)
