@@ -49,10 +49,11 @@ class SlowValidation(Rule):
 
         faults = [one for one in remedies(job, cost) if self._is_worthwhile(job, one.saved_s / steps)]
         recurs = _recurs(job, cost)
+        recurring_share = _recurring_share(cost, share)
         if faults:
             remedy, is_problem = faults[0], recurs or cost.total_s >= _LONG_EVALUATION_S
-        elif recurs and not makes_training_data(job.run):
-            remedy, is_problem = _less_often(cost, share, steps), share * 100 >= _TOO_OFTEN * self.threshold
+        elif recurs and recurring_share * 100 >= self.threshold and not makes_training_data(job.run):
+            remedy, is_problem = _less_often(cost, share, steps), recurring_share * 100 >= _TOO_OFTEN * self.threshold
         else:
             return Passed(f"inference takes {percent(share)} of the time, but shows no fault and is no habit to drop")
 
@@ -103,16 +104,25 @@ def _how_long(cost: ValidationCost, recurs: bool, steps: int) -> str:
     return f"{each} and comes {when}: {duration(cost.total_s)} in all."
 
 
+def _other_time_s(cost: ValidationCost, share: float) -> float:
+    return cost.total_s * (1 - share) / share
+
+
+def _recurring_share(cost: ValidationCost, share: float) -> float:
+    """What validation would take of a job long enough for its first and last pass not to matter."""
+    return cost.recurring_s / (cost.recurring_s + _other_time_s(cost, share))
+
+
 def _less_often(cost: ValidationCost, share: float, steps: int) -> Remedy:
-    affordable_s = cost.total_s * (1 - share) / share * _AFFORDABLE_SHARE / (1 - _AFFORDABLE_SHARE)
-    kept = min(affordable_s / cost.total_s, 1)
+    affordable_s = _other_time_s(cost, share) * _AFFORDABLE_SHARE / (1 - _AFFORDABLE_SHARE)
+    kept = min(affordable_s / cost.recurring_s, 1)
     interval = math.ceil(_interval(cost, steps) / kept)
     return Remedy(
         problem="comes too often for its length",
         evidence="No fault was found in how it is loaded or shared out.",
         advice=f"Validate less often, every {interval:,} steps, or on {percent(max(kept, 0.01))} of the data. It would "
         f"then take {percent(_AFFORDABLE_SHARE)} of the time.",
-        saved_s=cost.total_s * (1 - kept),
+        saved_s=cost.recurring_s * (1 - kept),
         ranks=busy_ranks(cost),
     )
 

@@ -32,6 +32,20 @@ class ValidationCost:
     def count(self) -> int:
         return max(round(self.passes["count"].sum()), 1)
 
+    @property
+    def recurring_s(self) -> float:
+        """Without what the first and the last pass take beyond any other: warming up, or a final test and the exit."""
+        seconds = self.passes["seconds"]
+        if len(seconds) < 3:
+            return self.total_s
+        return total_s(self.passes.assign(seconds=seconds.clip(upper=seconds.iloc[1:-1].max())))
+
+    @property
+    def first_extra_input_s(self) -> float:
+        """How much longer the first pass waited for its loader than the later ones usually do."""
+        first_s, *later_s = self.passes["input_s"]
+        return max(float(first_s - np.median(later_s)), 0.0) if later_s else 0.0
+
 
 def validation_cost(run: Run) -> ValidationCost | None:
     passes = validation_passes(run)

@@ -19,7 +19,7 @@ def validating(seconds, every=20, input_s=0.0, passes=(), **times):
     """`seconds` is for all of four ranks, or for each. Those that take less wait for the rest."""
     when = np.zeros((STEPS, 1))
     when[every - 1 :: every] = 1
-    own_s = when * np.broadcast_to(seconds, 4)
+    own_s = when * np.broadcast_to(seconds, (STEPS, 4))
     times = {"input": 0, "transfer": 5} | times
     run = built_run(4, STEPS, validation_s=own_s, validation_input_s=when * input_s, **times)
     waited_s = (own_s.max(axis=1, keepdims=True) - own_s).ravel()
@@ -56,6 +56,22 @@ def test_validation_gets_the_remedy_that_fits(run, ranks, advice, saved_s):
     assert (finding.cause, finding.ranks) == ("validation", tuple(ranks))
     assert "50% of the time" in finding.summary and advice in finding.advice
     assert finding.saving_s == pytest.approx(saved_s / 20, rel=0.01)
+
+
+def test_workers_that_persist_are_not_blamed_for_their_one_start():
+    starts = np.zeros((STEPS, 1))
+    starts[19] = 8
+    passes = [replace(one, loader=replace(one.loader, persistent_workers=True)) for one in noted(workers=2, load_s=0.1)]
+    run = validating(2 + starts, input_s=starts, passes=passes)
+    assert "loader" not in str([finding.summary for finding in sdp_profile.analyze(run).findings])
+
+
+@pytest.mark.parametrize(("usual_s", "advice"), [(0.1, None), (2, "every 180 steps")])
+def test_a_long_first_or_last_pass_is_no_reason_to_validate_less_often(usual_s, advice):
+    seconds = np.full((STEPS, 1), float(usual_s))
+    seconds[[19, -1]] += 5
+    problems = sdp_profile.analyze(validating(seconds, passes=noted())).problems
+    assert [advice in finding.advice for finding in problems] == [True] * bool(advice)
 
 
 def test_ordinary_validation_and_a_final_evaluation_are_no_warning():

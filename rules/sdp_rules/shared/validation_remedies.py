@@ -63,11 +63,15 @@ def _repeated_on_each_rank(job: Job, cost: ValidationCost) -> Remedy | None:
 
 def _starved(job: Job, cost: ValidationCost) -> Remedy | None:
     noted, slowest = cost.loader_pass, cost.own_s.idxmax()
+    if noted is None:
+        return None
     wait_s = float(cost.input_s[slowest])
-    if noted is None or wait_s < _LEAST_WAIT * cost.total_s:
+    model_s = max(float(cost.own_s[slowest]) - wait_s, 0.0)
+    if noted.loader.persistent_workers:  # they start in the first pass alone, and no setting spares that
+        wait_s -= cost.first_extra_input_s
+    if wait_s < _LEAST_WAIT * cost.total_s:
         return None
     workers = noted.loader.num_workers or 0
-    model_s = max(float(cost.own_s[slowest]) - wait_s, 0.0)
     load_s = wait_s
     if workers:
         load_s = (noted.load_s or 0.0) * cost.count
