@@ -26,6 +26,12 @@ def test_one_worker_is_promised_only_what_one_worker_gives():
     assert finding.saving_s == pytest.approx((247 - 150) * MS)  # the worker's 150 ms set the pace
 
 
+@pytest.mark.parametrize("cores", [2, 16])
+def test_the_line_that_takes_most_of_loading_is_named_whether_or_not_workers_can_keep_up(cores):
+    run = with_samples(run_with(input=150, cores=cores), ["data.py:9 in resample"], 150, "input")
+    assert "do the work of data.py:9 once" in check(CPUBottleneck(), run).advice
+
+
 def test_without_a_free_core_the_figure_is_a_bound():
     finding = check(CPUBottleneck(), run_with(input=150, cores=1))
     assert "num_workers" not in finding.advice and AT_MOST in finding.advice

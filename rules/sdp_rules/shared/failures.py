@@ -171,7 +171,7 @@ def uneven_finding(done: Sequence[RankState], rest: Sequence[RankState], counts:
     position = done[0].position
     location = position.loop or place_of(*rest, *done)
     if position.passes_ended is None and position.breaks:  # without a loader, a `break` looks the same
-        advice += " If a `break` ended the loop, decide on it together: all-reduce a flag first."
+        advice = f"If a `break` ended the loop, decide on it together: all-reduce a flag first. Otherwise: {advice}"
         location = position.breaks[0]
     return Finding(
         severity="critical",

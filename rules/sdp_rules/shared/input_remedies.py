@@ -325,7 +325,7 @@ def _workers_advice(loss: InputLoss, workers: int, needed: int) -> str:
         ]
     if workers < needed:
         advice.append(f"It would take {needed} to keep up, so also make {_costly_part(loss)} cheaper.")
-    elif loss.cause == "preprocessing" and (line := loss.main_line):
+    if loss.cause == "preprocessing" and (line := loss.main_line):
         advice.append(
             f"Or do the work of {line.location} once, before training: it is {percent(line.share)} of loading."
         )
