@@ -9,8 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed import _functional_collectives
-from torch.distributed.fsdp import fully_shard
+from torch.distributed import _functional_collectives, fsdp
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset
 
@@ -48,10 +47,12 @@ def fit(model, batch, step_context=contextlib.nullcontext, wrap_step=lambda step
 
 
 def sharded():
+    if not hasattr(fsdp, "fully_shard"):
+        pytest.skip("this torch has no FSDP2")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh = dist.device_mesh.init_device_mesh("cpu", (1,))
-        return fit(fully_shard(nn.Linear(4, 4), mesh=mesh), torch.ones(2, 4))
+        return fit(fsdp.fully_shard(nn.Linear(4, 4), mesh=mesh), torch.ones(2, 4))
     finally:
         dist.destroy_process_group()
 

@@ -59,6 +59,7 @@ def test_a_forked_child_that_trains_is_recorded_although_its_parent_used_a_loade
     assert sdp_profile.analyze(tmp_path).to_dict()["job"]["steps"] == 7
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch gives its loader workers no name")
 def test_the_stop_action_leaves_no_loader_worker_behind(tmp_path):
     flags = ["--rule", "Hang:timeout=2", "--action", "Hang=stop"]
     # The worker holds the job's output open, so this would not return while it spins.
