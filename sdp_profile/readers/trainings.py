@@ -10,11 +10,14 @@ import numpy as np
 from sdp_profile.model.facts import Facts
 from sdp_profile.readers.trace_file import TraceFile, process_of
 
+_LEAST_STEPS = 10  # where no training has so many, each is one turn of a loop, and too short for a report
+
 
 def trainings_of(file: TraceFile) -> list[TraceFile]:
     """In their order. A trace with one training is returned as it is."""
     starts = [start for start in process_of(file).facts.training_starts if start[0] < file.step_count]
-    if not starts:
+    lengths = np.diff([0, *(step for step, _ in starts), file.step_count])
+    if not starts or lengths.max() < _LEAST_STEPS:
         return [file]
     firsts = [(0, int(process_of(file).header["monotonic_ns"])), *starts]
     return [_training(file, first, following) for first, following in zip(firsts, [*starts, None], strict=True)]

@@ -50,6 +50,13 @@ def test_models_trained_in_turn_are_reported_apart(recording, tmp_path):
         assert (run.state, run.notices, report.notices) == ("finished", (), [])
 
 
+def test_a_loop_that_fits_something_new_every_few_steps_is_one_job(recording, tmp_path):
+    for _ in range(12):
+        train(torch.nn.Linear(4, 1), 3)
+    run = loaded(tmp_path)
+    assert (len(run.steps), run.state) == (36, "finished")
+
+
 def test_a_new_optimizer_for_some_of_the_same_weights_is_the_same_job(recording, tmp_path):
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
     train(model[1], 10)
