@@ -11,7 +11,7 @@ class NonFiniteWeights(Rule):
 
     It probes some elements of up to 24 parameters, in the audited steps and at the end. It reads only weights on CPUs,
     because reading a GPU's would make the host wait for it. A job that recovers from a checkpoint is left alone, and a
-    script with no sign of being meant to learn gets a note.
+    script with no sign of being meant to learn gets a note, unless it uses Adam.
 
     Find the operation with anomaly detection, guard it, and stop the job when the loss is not finite.
     """
@@ -26,8 +26,10 @@ class NonFiniteWeights(Rule):
             return Passed()
         first = streaks[ranks[0]][0].step
         sound = max((audit.step for audit in audits[ranks[0]] if audit.weights_finite), default=0)
+        # Adam's updates are bounded, so it does not diverge just because a script's loss is made up.
+        is_adam = "Adam" in (job.optimizer.name or "")
         return Finding(
-            severity=if_meant_to_learn(job, "critical"),
+            severity="critical" if is_adam else if_meant_to_learn(job, "critical"),
             cause="correctness",
             ranks=ranks,
             summary="The weights have turned NaN, and training went on.",

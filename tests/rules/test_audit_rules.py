@@ -93,6 +93,12 @@ def test_only_a_weight_decay_that_was_chosen_shows_that_a_script_is_meant_to_lea
     assert severity(GradientsNotCleared(), audited(built_run(1, 20, facts=facts), gradients_kept=True)) == expected
 
 
+@pytest.mark.parametrize(("optimizer", "expected"), [("SGD", "info"), ("AdamW", "critical")])
+def test_nan_weights_are_harmless_only_where_a_script_that_measures_speed_may_just_diverge(optimizer, expected):
+    run = built_run(1, 20, facts={"device": "cpu", "optimizers": [{"name": optimizer}]})
+    assert severity(NonFiniteWeights(), audited(run, weights_finite=lambda step: step < 20)) == expected
+
+
 def test_anomaly_detection_is_worth_what_samples_saw_and_only_on_a_cpu():
     def saving_s(device):
         run = audited(built_run(2, facts={"device": device}), switches=("anomaly_detection",))
