@@ -12,6 +12,7 @@ from sdp_rules.shared.stalls import line_evidence, on_ranks
 _MAIN_SHARE = 0.5  # of the time outside the model: a line with less is one of several
 _STALL_RATIO = 3  # a step with this many times the usual time holds a stall, which may have another cause
 _QUICKEST_STEPS = 0.1  # the quantile that shows whether the time is in every step
+_FORWARD_RATIO = 2  # no forward pass takes more than this many times its backward
 _LEAST_S = 0.002  # any Python loop costs a little, which is most of a toy model's step
 
 
@@ -32,7 +33,7 @@ class LoopOverhead(Rule):
 
     def check(self, job: Job) -> Verdict:
         grid = job.grid
-        if grid is None or not (grid.has("forward_s") and grid.has("checkpoint_s")):
+        if grid is None or not (_tells_the_model_apart(job, grid) and grid.has("checkpoint_s")):
             return Skipped(NO_STEPS if grid is None else "the model's time cannot be told from the rest of the loop's")
         usual_s = grid.rank_medians(grid["other_s"])
         at_fault = (usual_s >= _LEAST_S) & (usual_s * 100 >= self.min_saving * grid.mean(grid["step_s"]))
@@ -63,6 +64,14 @@ class LoopOverhead(Rule):
             location=task[0].location,
         )
         return _priced(job, finding, lost_s, removed=sum(line.share for line in lines if line.task == task[0].task))
+
+
+def _tells_the_model_apart(job: Job, grid: Grid) -> bool:
+    """Samples can miss a short forward pass. One without modules looks like the loop, but has a long backward."""
+    if grid.has("forward_s"):
+        return True
+    is_sampled = job.on_cpu and bool(job.lines(phases=["other"]))
+    return is_sampled and grid.mean(grid["other_s"]) > _FORWARD_RATIO * grid.mean(grid["backward_s"])
 
 
 def _spread_out(job: Job, grid: Grid, finding: Finding, lines: list[Line]) -> Finding:

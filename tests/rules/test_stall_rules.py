@@ -208,3 +208,11 @@ def test_an_upload_belongs_to_the_checkpoint_if_the_job_saves_any(saves, cause):
     run = with_samples(built_run(other=40), ["train.py:7 in upload"], 40, call="client.put", cpu_share=0)
     run = replace(run, spans=table("spans", [{"kind": "checkpoint", "step": 9}] * saves))
     assert check(LoopOverhead(), run).cause == cause
+
+
+@pytest.mark.parametrize(("backward_ms", "is_found"), [(3, True), (40, False)])
+def test_a_line_far_longer_than_backward_is_found_although_no_sample_met_the_forward_pass(backward_ms, is_found):
+    """Beside a backward pass as long as itself, the line may be a model of plain tensor arithmetic."""
+    run = built_run(1, forward=np.nan, backward=backward_ms, other=30, facts={"device": "cpu"})
+    verdict = check(LoopOverhead(), with_samples(run, ["train.py:28 in sample"], 30))
+    assert getattr(verdict, "location", None) == ("train.py:28" if is_found else None)
