@@ -39,7 +39,7 @@ windows = series.unfold(0, 120, 1)
 model = Forecaster()
 optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
 outputs = []
-for step in range(150):
+for _ in range(150):
     batch = windows[torch.randint(len(windows), (32,))]
     loss, log = model.training_step(batch[:, :96], batch[:, 96:])
     optimizer.zero_grad()

@@ -40,7 +40,7 @@ for block in blocks:
 fully_shard(model, mesh=mesh)
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, momentum=0.9)
 torch.manual_seed(1 + dist.get_rank())
-for step in range(60):
+for _ in range(60):
     for micro in range(4):
         states = torch.randn(8, 256)
         with accumulation(model, micro == 3):
