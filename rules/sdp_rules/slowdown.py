@@ -16,6 +16,7 @@ _PARTS = 5
 _LEAST_STEPS = 5 * _PARTS  # for each part's median to show its usual step
 _LEAST_GROWTH_S = 0.002
 _LEAST_RISE = 0.04  # of the whole growth, from each part to the next: a jump to a new level is something else
+_CLEAR_RISE = 0.1  # where all other rises are this large, one may be lost in noise
 _HISTORY = "Look for a list, buffer or cache that gains an entry in every step and is gone through whole, and bound it."
 _GRAPH = (
     "Backward probably runs through the graphs of earlier steps. Call .detach() on what is carried from step to step, "
@@ -47,7 +48,7 @@ class Slowdown(Rule):
 
     The usual reason is something that grows with every step: a list that is summed or copied, a replay buffer, or an
     autograd graph that is never detached. The rule cuts the longest attempt into fifths, and looks for a phase that
-    takes longer in each fifth than in the one before. It names that phase, and the line that grew most. Growth that
+    keeps rising from one fifth to the next. It names that phase, and the line that grew most. Growth that
     larger batches or shared CPU cores account for is not counted. Without a DataLoader the size of a batch is unknown,
     so batches that grow on purpose look the same.
 
@@ -76,8 +77,7 @@ class Slowdown(Rule):
         noise_s = _levels(grid, parts, grid.known("preempted_s") + job.slow_core_s)
         growth_s = levels_s[-1] - levels_s[0]
         unexplained_s = growth_s - np.maximum(noise_s[-1] - noise_s[0], 0)
-        is_steady = (np.diff(levels_s, axis=0) > _LEAST_RISE * growth_s).all(axis=0)
-        grows = is_steady & (unexplained_s > np.maximum(growth_s / 2, _LEAST_GROWTH_S))
+        grows = _rises_steadily(levels_s) & (unexplained_s > np.maximum(growth_s / 2, _LEAST_GROWTH_S))
         if not grows.any():
             return None
 
@@ -102,7 +102,7 @@ class Slowdown(Rule):
             )
         trend = (
             f"{kind.words} takes {duration(first_s)} a step in the first fifth of the job and {duration(last_s)} in "
-            f"the last, and more in each fifth than in the one before. So far that has cost {percent(share)}."
+            f"the last, and it rose steadily in between. So far that has cost {percent(share)}."
         )
         return Finding(
             severity=severity_of(share),
@@ -126,6 +126,16 @@ def _parts(grid: Grid) -> list[Matrix]:
     weights = grid.weights * is_longest
     part = (weights.cumsum() - weights) * _PARTS // weights.sum()
     return [is_longest & (part == number) for number in range(_PARTS)]
+
+
+def _rises_steadily(levels_s: Matrix) -> Matrix:
+    """For each rank."""
+    rises_s, growth_s = np.diff(levels_s, axis=0), levels_s[-1] - levels_s[0]
+    always = (rises_s > _LEAST_RISE * growth_s).all(axis=0)
+    all_but_once = (rises_s <= _CLEAR_RISE * growth_s).sum(axis=0) <= 1
+    never_falls = (rises_s > -_CLEAR_RISE * growth_s).all(axis=0)
+    steady: Matrix = always | (all_but_once & never_falls)
+    return steady
 
 
 def _levels(grid: Grid, parts: list[Matrix], times: Matrix) -> Matrix:

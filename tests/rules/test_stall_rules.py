@@ -171,6 +171,11 @@ def test_a_line_that_grows_is_named_beside_a_longer_one():
     assert finding.saving_s == pytest.approx(24 * 0.0015, rel=0.01)  # the middle step against that of the first fifth
 
 
+def test_growth_is_found_although_the_first_fifth_of_the_job_was_disturbed():
+    forward = 30 + 3 * np.maximum(RAMP, 20)
+    assert "steadily slower" in check(Slowdown(), built_run(steps=62, forward=forward)).summary
+
+
 def test_a_growing_backward_is_a_graph_that_is_kept():
     assert "detach" in check(Slowdown(), built_run(steps=62, backward=60 + 2 * RAMP)).advice
 
