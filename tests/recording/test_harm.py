@@ -50,7 +50,7 @@ def test_compilers_threads_and_signals_work_as_ever_and_a_caught_exit_is_no_cras
     # The signal comes before gloo has started threads, which would take it with or without recording.
     cases = ["blocked_sigterm", "join_every_thread", "torchscript", "whole_graph_with_ddp", "caught_exit"]
     assert record(tmp_path, HARM, ",".join(cases), timeout=200).stdout.split() == cases
-    report = sdp_profile.analyze(f"{tmp_path}@3")  # three of the cases each train a model
+    report = sdp_profile.analyze(tmp_path)
     assert (report.job.run.state, report.results["Crash"].status) == ("finished", "passed")
 
 
