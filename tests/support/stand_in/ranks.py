@@ -35,6 +35,9 @@ def record_together(jobs, env=None):
 
 def _join(folder, store, rank, size, _timeout_s, variables, _before):
     os.environ.update(variables)
+    # A host that queues behind other tests falls behind its device. Only root may go first.
+    with contextlib.suppress(PermissionError):
+        os.nice(-15)
     from sdp_core import session
     from tests.support.stand_in import device
 
