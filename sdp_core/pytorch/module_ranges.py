@@ -26,7 +26,7 @@ _WRAPPER_PARTS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 class ModuleRanges:
     def __init__(self, patches: Patches, optimized: Collection[int], on_call: Callable[[], None]) -> None:
         """`optimized` holds the ids of the parameters that are trained."""
-        self._names = _module_names(optimized)
+        self._names = _ModuleNames(optimized)
         self._on_call = on_call
         self._guarded_enter = patches.guarded(self._enter)
         self._open: dict[int, list[tuple[int, Any]]] = defaultdict(list)  # by thread: each module's id and range
@@ -48,8 +48,7 @@ class ModuleRanges:
 
     def _enter(self, module: Module) -> None:
         if self._hooks and not isinstance(module, _WRAPPERS):
-            name = self._names.get(id(module)) or type(module).__name__
-            opened = torch.profiler.record_function(MODULE_PREFIX + name).__enter__()
+            opened = torch.profiler.record_function(MODULE_PREFIX + self._names.of(module)).__enter__()
             self._open[get_ident()].append((id(module), opened))
 
     def _leave(self, module: Module, _arguments: Any, _output: Any) -> None:
@@ -58,23 +57,41 @@ class ModuleRanges:
             ranges.pop()[1].__exit__(None, None, None)
 
 
-def _module_names(optimized: Collection[int]) -> dict[int, str]:
-    """By id. The parts of the main model have their paths in it, and those of others begin with their class."""
-    names: dict[int, str] = {}
-    classes: Counter[str] = Counter()
+class _ModuleNames:
+    """The parts of the main model have their paths in it, and those of others begin with their class."""
 
-    def trained_elements(model: Module) -> int:
-        return sum(parameter.numel() for parameter in model.parameters() if id(parameter) in optimized)
+    def __init__(self, optimized: Collection[int]) -> None:
+        self._optimized = optimized
+        self._by_id: dict[int, str] = {}
+        self._classes: Counter[str] = Counter()
+        models = sorted(_outermost_modules(), key=self._trained_elements, reverse=True)
+        for place, model in enumerate(models):
+            self._add(model, is_main=place == 0)
+        self._has_trained_model = any(map(self._trained_elements, models))
 
-    for place, model in enumerate(sorted(_outermost_modules(), key=trained_elements, reverse=True)):
+    def of(self, module: Module) -> str:
+        # The search of the heap misses what `gc.freeze()` has set aside, so such a model is named when it is called.
+        if id(module) not in self._by_id and self._has_unnamed_weights(module):
+            is_trained = self._trained_elements(module) > 0
+            self._add(module, is_main=is_trained and not self._has_trained_model)
+            self._has_trained_model |= is_trained
+        return self._by_id.get(id(module)) or type(module).__name__
+
+    def _trained_elements(self, model: Module) -> int:
+        return sum(parameter.numel() for parameter in model.parameters() if id(parameter) in self._optimized)
+
+    def _has_unnamed_weights(self, module: Module) -> bool:
+        """Not so what a forward makes for one call, such as a slice of a Sequential, whose id will be used again."""
+        return any(part._parameters and id(part) not in self._by_id for part in module.modules())
+
+    def _add(self, model: Module, is_main: bool) -> None:
         title = type(model).__name__
-        classes[title] += 1
-        if classes[title] > 1:
-            title = f"{title}#{classes[title]}"
-        for path, module in model.named_modules(prefix=title if place else ""):
+        self._classes[title] += 1
+        if self._classes[title] > 1:
+            title = f"{title}#{self._classes[title]}"
+        for path, module in model.named_modules(prefix="" if is_main else title):
             parts = [part for part in path.split(".") if part not in _WRAPPER_PARTS]
-            names.setdefault(id(module), ".".join(parts) or title)
-    return names
+            self._by_id.setdefault(id(module), ".".join(parts) or title)
 
 
 def _outermost_modules() -> list[Module]:

@@ -1,6 +1,7 @@
 """A capture does no harm, yields to the job's own profiler, and stays out of the job's figures."""
 
 import copy
+import gc
 import io
 import subprocess
 import sys
@@ -59,6 +60,20 @@ def test_captured_steps_and_the_next_are_left_out_of_the_report(tmp_path):
     assert report.to_dict()["job"]["steps"] == 30
     assert not any("profiler" in audit.switches for audit in report.job.run.audits)
     assert report.job.run.devices.empty and not [notice for notice in report.notices if notice.kind == "mismatch"]
+
+
+def test_modules_keep_their_names_in_a_job_that_froze_its_heap(tmp_path):
+    def frozen():
+        model, teacher, batch = Mlp(), Mlp(), torch.randn(Mlp.INPUT)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        gc.freeze()  # as GarbageCollection advises
+        train(
+            lambda inputs: teacher(inputs) + model(inputs), batch, optimizer=optimizer
+        )
+
+    recorded(tmp_path, frozen)
+    names = set(sdp_profile.analyze(tmp_path).job.operators.by_module.index)
+    assert names >= {f"{prefix}layers.{place}" for prefix in ("", "Mlp.") for place in (0, 2, 4)}
 
 
 def products(profiler):
