@@ -38,9 +38,10 @@ class FullPrecision(Rule):
             gain, seen = _from_operators(job, operators, keep)
         elif (reason := _why_settings_show_no_gain(job)) is not None:
             return reason
+        elif (passes_s := _passes_s(job)) is None:
+            return Skipped("it needs the times of forward and backward, or a capture")
         else:
-            seconds = compute_phases_s(job.grid)
-            gain = gain_of(job, {phase: (seconds[phase] or 0.0) * (1 - keep) for phase in ("forward", "backward")})
+            gain = gain_of(job, {phase: seconds * (1 - keep) for phase, seconds in passes_s.items()})
             seen = "The products are in float32, with TF32 off. A capture would show how much of the step they take."
         if not gain.share >= self.min_saving / 100:
             return Passed(f"products in plain float32 cost at most {percent(gain.share)} of the step")
@@ -55,6 +56,14 @@ def _from_operators(job: Job, operators: Operators, keep: float) -> tuple[Gain, 
     time_s = operators.arithmetic.loc[operators.arithmetic["dtype"] == "float32", "time_s"]
     seen = f"Products and convolutions in float32, without TF32, take {duration(time_s.sum())} a step."
     return gain_in_operators(job, operators, time_s * (1 - keep)), seen
+
+
+def _passes_s(job: Job) -> dict[str, float] | None:
+    """With only one of the two, the saving would be no upper bound."""
+    seconds = compute_phases_s(job.grid)
+    if seconds["forward"] is None or seconds["backward"] is None:
+        return None
+    return {"forward": seconds["forward"], "backward": seconds["backward"]}
 
 
 def _why_settings_show_no_gain(job: Job) -> Passed | Skipped | None:

@@ -193,6 +193,11 @@ def test_float32_without_a_capture(precision, fires):
     assert isinstance(verdict, Passed) != fires
 
 
+def test_float32_is_not_judged_where_backward_was_not_timed():
+    run = built_run(backward=float("nan"), facts={"gpu": A100, "precision": {"products": "float32"}})
+    assert isinstance(check(FullPrecision(), run), Skipped)
+
+
 def test_a_cpus_default_loop_is_no_alarm_without_a_capture():
     def verdict(**facts):
         optimizer = {"name": "Adam", "implementation": "loop", **facts}
