@@ -49,11 +49,11 @@ class SlowValidation(Rule):
 
         faults = [one for one in remedies(job, cost) if self._is_worthwhile(job, one.saved_s / steps)]
         recurs = _recurs(job, cost)
-        recurring_share = _recurring_share(cost, share)
         if faults:
             remedy, is_problem = faults[0], recurs or cost.total_s >= _LONG_EVALUATION_S
-        elif recurs and recurring_share * 100 >= self.threshold and not makes_training_data(job.run):
-            remedy, is_problem = _less_often(cost, share, steps), recurring_share * 100 >= _TOO_OFTEN * self.threshold
+        elif recurs and self._is_a_habit_to_drop(job, cost, share):
+            remedy = _less_often(cost, share, steps)
+            is_problem = _recurring_share(cost, share) * 100 >= _TOO_OFTEN * self.threshold
         else:
             return Passed(f"inference takes {percent(share)} of the time, but shows no fault and is no habit to drop")
 
@@ -75,6 +75,9 @@ class SlowValidation(Rule):
             location=location,
             loss="validation",
         )
+
+    def _is_a_habit_to_drop(self, job: Job, cost: ValidationCost, share: float) -> bool:
+        return _recurring_share(cost, share) * 100 >= self.threshold and not makes_training_data(job.run)
 
     def _is_worthwhile(self, job: Job, saving_s: float) -> bool:
         return job.share_of_total(saving_s) * 100 >= self.min_saving
