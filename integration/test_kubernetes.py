@@ -95,7 +95,8 @@ def start_containers(network, recipe, group):
 
 
 def write_script(folder, *attempts):
-    shutil.copy(JOBS / "resumable.py", folder)
+    for name in ("resumable.py", "quick_start.py"):
+        shutil.copy(JOBS / name, folder)
     (folder / "train.py").write_text(f"import sys\nsys.argv += {attempts}\nimport resumable\n")
 
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -6,7 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.offline import OFFLINE
-from tests.support.processes import EXAMPLES, record
+
+pytest_plugins = ["tests.support.recordings"]
 
 os.environ.update(
     OFFLINE,
@@ -21,20 +23,16 @@ settings.register_profile("untimed", deadline=None, derandomize=True, suppress_h
 settings.load_profile("untimed")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or else every full collection goes through torch and pandas again
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
-
-
-@pytest.fixture(scope="session")
-def example_job(tmp_path_factory):
-    """The example recorded on 2 ranks: its folder, and the finished `run`."""
-    folder = tmp_path_factory.mktemp("example") / "job"
-    arguments = [EXAMPLES / "train.py", "--steps", 40, "--batch-size", 8]
-    return folder, record(folder, *arguments, ranks=2, env={"MY_TOKEN": "hunter2-secret"})
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ import pytest
 import sdp_profile
 from sdp_core.engine.launchers import export_torchrun_variables
 from sdp_core.placement import placement
-from tests.support.processes import CLI, JOBS, cli, free_port, record, report, run, torchrun
+from tests.support.processes import CLI, JOBS, free_port, record, report, run
 
 
-def test_an_unchanged_gloo_script_gets_gloos_weights_and_the_engines_trace(tmp_path):
+def test_an_unchanged_gloo_script_gets_gloos_weights_and_the_engines_trace(forked_job, tmp_path):
     on_the_engine = record(tmp_path, JOBS / "plain.py", ranks=2, flags=["--engine"])
-    assert on_the_engine.stdout == run(*torchrun(2), JOBS / "plain.py").stdout
+    assert on_the_engine.stdout == forked_job[1].stdout
     data, rows = report(tmp_path), sdp_profile.load(tmp_path).collectives
     assert (data["job"]["backend"], data["job"]["state"]) == ("smddp", "finished")
     assert sum(bucket["bytes"] for bucket in data["buckets"]) == data["job"]["gradient_bytes"]
@@ -26,7 +26,7 @@ def test_an_unchanged_gloo_script_gets_gloos_weights_and_the_engines_trace(tmp_p
     stages_s = rows[["queued_s", "peers_s", "local_s", "exchange_s"]]
     assert (stages_s >= 0).all(axis=None)
     assert (stages_s.sum(axis=1) - rows["duration_s"]).abs().median() < 0.002
-    assert "local reduce" in cli("report", tmp_path).stdout
+    assert "local reduce" in str(sdp_profile.analyze(tmp_path))
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -19,7 +20,6 @@ if "RANK" in os.environ:
 
 
 def step():
-    """Without an optimizer, which would take seconds to import the compiler."""
     with sdp_profile.step():
         model(torch.randn(32, 64)).sum().backward()
 

@@ -1,5 +1,6 @@
 """Ways for a job on the engine to end. One process forks a pair of ranks for each, and prints how they exited."""
 
+import gc
 import json
 import os
 import sys
@@ -43,6 +44,7 @@ def crash(rank):
     dist.all_reduce(torch.ones(10))
 
 
+gc.freeze()  # each rank's last collection then leaves out torch's own objects, which take most of a second
 children = {}
 for ending in (destroy, nothing, in_flight, unmatched, unmatched_destroy, crash):
     for nodes in ("00", "01"):

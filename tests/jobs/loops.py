@@ -12,6 +12,7 @@ import types
 import warnings
 from pathlib import Path
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

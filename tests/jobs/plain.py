@@ -6,6 +6,7 @@ import os
 import sys
 import time
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -4,6 +4,7 @@ import sys
 import time
 from pathlib import Path
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh

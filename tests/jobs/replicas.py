@@ -4,6 +4,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 from torch import nn

@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import quick_start  # noqa: F401
 import torch
 import torch.distributed as dist
 

@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 import psutil
+import quick_start  # noqa: F401
 import torch
-import torch._dynamo
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 

@@ -41,11 +41,11 @@ def test_plain_python_with_spawned_workers(tmp_path):
     )
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_mp_spawn(tmp_path, method):
-    record(tmp_path / "job", PLAIN, "--start", method, "--store", (tmp_path / "store").as_uri())
-    ranks = sdp_profile.load(tmp_path / "job").ranks
-    assert ranks[["rank", "steps", "closed"]].to_numpy().tolist() == [[0, 12, True], [1, 12, True]]
+def test_mp_spawn_with_either_start_method(forked_job, tmp_path):
+    record(tmp_path / "job", PLAIN, "--start", "spawn", "--store", (tmp_path / "store").as_uri())
+    for folder in (tmp_path / "job", forked_job[0]):
+        ranks = sdp_profile.load(folder).ranks
+        assert ranks[["rank", "steps", "closed"]].to_numpy().tolist() == [[0, 12, True], [1, 12, True]]
 
 
 def test_two_launchers_are_two_nodes_of_one_job_and_so_are_their_copies(tmp_path):

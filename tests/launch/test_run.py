@@ -124,7 +124,7 @@ def test_after_sigkill_of_everything_little_is_lost(tmp_path):
     launcher.wait()
 
     assert report(tmp_path)["job"]["state"] == "interrupted"
-    assert "did not finish" in cli("report", tmp_path).stdout
+    assert "did not finish" in str(sdp_profile.analyze(tmp_path))
     last_step_ns = max([int(line.split()[1]) for line in launcher.stdout if line.endswith("\n")] or [killed_ns])
     assert sdp_profile.load(tmp_path).ranks["end_ns"].min() > last_step_ns - 2 * 10**9
 

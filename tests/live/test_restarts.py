@@ -48,7 +48,7 @@ def test_a_restarted_job_gives_one_report_with_both_attempts(restarted):
     parts = ("productive_s", "startup_s", "checkpoint_s", "downtime_s", "repeated_s")
     assert math.isclose(sum(goodput[part] for part in parts), goodput["total_s"])
     assert goodput["best_checkpoint_interval_s"] > 0
-    assert "was productive" in cli("report", restarted[0]).stdout
+    assert "was productive" in str(sdp_profile.analyze(restarted[0]))
 
 
 def test_the_log_the_webhook_and_watch_each_tell_of_the_crash_once(restarted):
@@ -106,6 +106,7 @@ def test_two_nodes_give_one_announcement_and_stop_reaches_both(tmp_path):
             subprocess.Popen(
                 words(*CLI, "run", "-o", tmp_path / "job", *flags, "--", *command),
                 env=os.environ | shared | {"RANK": str(rank)},
+                cwd=JOBS,  # where the script's own imports are
                 stdout=subprocess.PIPE,
             )
             for rank in range(2)

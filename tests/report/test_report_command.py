@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import struct
@@ -20,7 +21,7 @@ def copy(example_job, tmp_path):
 def test_the_example_agrees_with_its_own_clock_and_sizes(example_job):
     folder, done = example_job
     step_ms, parameters = re.search(r"40 steps, ([\d.]+) ms a step, (\d+) parameters", done.stdout).groups()
-    data = report(folder)
+    data = json.loads(cli("report", folder, "--json").stdout)
     assert (data["job"]["steps"], data["job"]["world_size"], data["job"]["state"]) == (40, 2, "finished")
     assert sum(bucket["bytes"] for bucket in data["buckets"]) == 4 * int(parameters)
     # The script's mean starts at its fourth step.

@@ -81,9 +81,15 @@ def html_of(name):
     return render_document(DOCUMENTS[name]())
 
 
+@cache
+def _context(browser, width, **options):
+    """Pages share it, because a context takes longer to start than a page to load."""
+    return browser.new_context(viewport={"width": width, "height": 800}, has_touch=width == PHONE, **options)
+
+
 def opened(browser, html, width=DESK, **options):
     """As a file, without a network. An error in its script fails the test."""
-    page = browser.new_page(viewport={"width": width, "height": 800}, has_touch=width == PHONE, **options)
+    page = _context(browser, width, **options).new_page()
     page.problems = []
     page.on("request", lambda request: request.url.startswith(("data:", "file:")) or page.problems.append(request.url))
     page.on("pageerror", lambda error: page.problems.append(error.message))

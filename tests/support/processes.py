@@ -1,6 +1,7 @@
 """Runs the product as its users do."""
 
 import contextlib
+import io
 import json
 import os
 import secrets
@@ -11,6 +12,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from sdp_profile.cli import main
 
 ROOT = Path(__file__).parents[2]
 JOBS, EXAMPLES = ROOT / "tests" / "jobs", ROOT / "examples"
@@ -54,7 +57,10 @@ def record(folder, *script, ranks=None, flags=(), **options):
 
 
 def report(*arguments):
-    return json.loads(cli("report", *arguments, "--json").stdout)
+    """What `report --json` prints. It runs in this process, which has imported pandas already."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        assert main(words("report", *arguments, "--json")) == 0
+    return json.loads(printed.getvalue())
 
 
 def wait_until(condition, timeout_s=120):

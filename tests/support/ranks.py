@@ -11,7 +11,7 @@ import cloudpickle
 
 # Forked from a server that has imported torch, a rank starts in milliseconds.
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "hypothesis"])
+_CONTEXT.set_forkserver_preload(["tests.jobs.quick_start", "torch.distributed.fsdp", "pytest", "hypothesis"])
 PATIENCE_S = 120
 
 
