@@ -5,7 +5,6 @@ python -m benchmarks.compute flops                FLOPs under Inductor, against 
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -19,14 +18,13 @@ from tests.support.small_models import ConvNet, Mlp, Transformer, train
 
 
 def report_on(work, capture):
-    """Another process makes the report, so that this one needs only torch."""
     with tempfile.TemporaryDirectory() as folder:
         recording = session.start(folder)
         if capture:
             recording.capture.early(3)
         work()
         session.stop()
-        command = [os.environ.get("SDP_PROFILE", "sdp-profile"), "report", folder, "--json"]
+        command = [sys.executable, "-m", "sdp_profile", "report", folder, "--json"]
         return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
