@@ -67,9 +67,7 @@ def test_modules_keep_their_names_in_a_job_that_froze_its_heap(tmp_path):
         model, teacher, batch = Mlp(), Mlp(), torch.randn(Mlp.INPUT)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         gc.freeze()  # as GarbageCollection advises
-        train(
-            lambda inputs: teacher(inputs) + model(inputs), batch, optimizer=optimizer
-        )
+        train(lambda inputs: teacher(inputs) + model(inputs), batch, optimizer=optimizer)
 
     recorded(tmp_path, frozen)
     names = set(sdp_profile.analyze(tmp_path).job.operators.by_module.index)
