@@ -19,7 +19,7 @@ from sdp_core.placement import node_name, placement
 from sdp_core.trace.codec import NotATrace
 from sdp_core.trace.trackers import SOCKET_VARIABLE
 from sdp_core.trace.writer import TraceWriter
-from sdp_core.warn import warn_once
+from sdp_core.warn import keep_warnings_claimed, warn_once
 from sdp_profile.aws.container import default_job_folder
 from sdp_profile.errors import InputError
 from sdp_profile.launch.supervisor import CommandExit, Supervisor
@@ -63,6 +63,7 @@ def _run_recorded(
     supervisor: Supervisor, command: Sequence[str], job: Path, node: Path, settings: MonitorSettings, engine: bool
 ) -> int:
     os.environ["SDP_PROFILE_NODE"] = node.name
+    keep_warnings_claimed()
     writer = TraceWriter(node, "launcher")
     # Arguments and the environment can hold secrets, so only the program's name is kept.
     _note(writer, "facts", program=Path(command[0]).name, settings=settings.config.to_store())

@@ -155,6 +155,13 @@ def test_a_disk_that_fills_up_gives_one_warning(tmp_path):
     assert done.stderr.count("sdp-profile: warning") == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs abstract sockets")
+def test_a_warning_is_not_repeated_once_the_process_that_gave_it_has_ended(tmp_path):
+    warn = "from sdp_core.warn import warn_once; warn_once('disk', 'it is full')"
+    done = cli("run", "-o", tmp_path, "--", "sh", "-c", '"$0" -c "$1"; "$0" -c "$1"', sys.executable, warn)
+    assert done.stderr.count("it is full") == 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, which even root cannot write to")
 def test_a_folder_that_cannot_be_written_gives_one_warning():
     done = cli("run", "-o", "/proc/job", "--", "echo", "trained")
