@@ -29,7 +29,7 @@ def samples_correct_inferred(run: Run, samples: pd.DataFrame, columns: dict[str,
     """Whether the part of `inferred_s` that was sampled outside the model counts as "other"."""
     # On a GPU, the host's stack alone says nothing of what the device does meanwhile.
     can_tell = run.facts.device == "cpu" or samples_show_the_gpu(run)
-    return can_tell and not _has_no_module(samples, columns, steps)
+    return can_tell and not _has_no_module(run, samples, columns, steps)
 
 
 def _move_by_samples(run: Run, samples: pd.DataFrame, columns: dict[str, Matrix], steps: WeightedSteps) -> None:
@@ -55,8 +55,10 @@ def _share_never_sampled(samples: pd.DataFrame, times: Matrix, steps: WeightedSt
     return share.astype(times.dtype)
 
 
-def _has_no_module(samples: pd.DataFrame, columns: dict[str, Matrix], steps: WeightedSteps) -> bool:
+def _has_no_module(run: Run, samples: pd.DataFrame, columns: dict[str, Matrix], steps: WeightedSteps) -> bool:
     """A model can be plain tensor arithmetic. No sample then finds a module, but its backward takes about as long."""
+    if run.facts.models:  # DDP wraps a module, although a host may queue all of its forward between two samples
+        return False
     if samples["in_model"].any() or (samples["phase"] == "forward").any():
         return False
     return steps.mean(np.nan_to_num(columns["backward_s"])) > steps.mean(np.nan_to_num(columns["inferred_s"])) / 2

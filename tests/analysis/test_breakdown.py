@@ -71,6 +71,15 @@ def test_time_on_the_way_to_backward_is_compute_only_where_samples_found_the_mod
     assert Job(run).breakdown["other"] == pytest.approx(0.4)
 
 
+@pytest.mark.parametrize(("facts", "other_share"), [({}, 0.25), ({"models": None}, 0)])
+def test_a_line_beside_ddps_forward_is_no_model_although_no_sample_met_that_forward(facts, other_share):
+    """A host may queue forward between two samples every time. Without DDP, the line may be the model itself."""
+    run = built_run(2, input=0, transfer=0, forward=80, backward=75, inferred_s=0.04, facts=facts)
+    run = with_samples(run, ["a.py:9 in log"], 40, phase="inferred")
+    run = replace(run, lines=run.lines.assign(device="idle"))
+    assert Job(run).breakdown["other"] == pytest.approx(other_share, abs=1e-6)
+
+
 def test_a_prefetch_thread_that_never_rests_makes_the_wait_input():
     run = built_run(2, input=np.nan, transfer=5, other=[0, 100], load_s=[0.01, 0.2], load_cpu_s=0.001)
     assert Job(run).breakdown["input"] == pytest.approx(0.25)
