@@ -95,8 +95,7 @@ def start_containers(network, recipe, group):
 
 
 def write_script(folder, *attempts):
-    for name in ("resumable.py", "quick_start.py"):
-        shutil.copy(JOBS / name, folder)
+    shutil.copy(JOBS / "resumable.py", folder)
     (folder / "train.py").write_text(f"import sys\nsys.argv += {attempts}\nimport resumable\n")
 
 
