@@ -4,6 +4,7 @@ import os
 import sys
 import time
 
+import quick_start  # noqa: F401
 import smdistributed.dataparallel.torch.torch_smddp  # noqa: F401
 import torch
 import torch.distributed as dist

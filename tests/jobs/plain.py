@@ -55,11 +55,12 @@ if __name__ == "__main__":
     parser.add_argument("--fail-at", type=int)
     parser.add_argument("--workers")
     parser.add_argument("--start")
+    parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--store")
     parser.add_argument("--progress", action="store_true")
     args = parser.parse_args()
     if args.start:
-        torch.multiprocessing.start_processes(train, (2, args), nprocs=2, start_method=args.start)
+        torch.multiprocessing.start_processes(train, (args.ranks, args), nprocs=args.ranks, start_method=args.start)
     else:
         rank = os.environ.get("RANK") or os.environ.get("OMPI_COMM_WORLD_RANK", 0)
         train(int(rank), int(os.environ.get("WORLD_SIZE") or os.environ.get("OMPI_COMM_WORLD_SIZE", 1)), args)

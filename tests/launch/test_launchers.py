@@ -25,10 +25,11 @@ def other_python(*versions):
 
 
 def test_weights_are_bit_identical_at_three_ranks(tmp_path):
-    recorded = record(tmp_path, PLAIN, ranks=3).stdout
+    recorded = record(tmp_path / "job", PLAIN, ranks=3).stdout
+    forked = ["--start", "fork", "--ranks", 3, "--store", (tmp_path / "store").as_uri()]  # so torch is imported once
     assert recorded.count("weights") == 3
-    assert recorded == run(*torchrun(3), PLAIN).stdout
-    assert report(tmp_path)["job"]["ranks"] == [0, 1, 2]
+    assert recorded == run(sys.executable, PLAIN, *forked).stdout
+    assert report(tmp_path / "job")["job"]["ranks"] == [0, 1, 2]
 
 
 def test_plain_python_with_spawned_workers(tmp_path):

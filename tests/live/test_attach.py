@@ -1,6 +1,7 @@
 """`attach` and the marks, in this process and in scripts."""
 
 import gc
+import shutil
 import sys
 import threading
 import time
@@ -15,10 +16,10 @@ from sdp_core import session, warn
 from sdp_profile import InputError
 from sdp_profile.findings.selection import chosen_rules
 from sdp_rules import CPUBottleneck, Finding, Hang, Rule
-from tests.support.processes import cli, record, run, torchrun
+from tests.support.processes import JOBS, cli, record, run, torchrun
 
 ATTACHED_LATE = """
-import dataclasses, sys, torch, torch.distributed as dist
+import dataclasses, sys, quick_start, torch, torch.distributed as dist
 import sdp_profile, sdp_rules
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ def train(steps=5):
 def test_a_scripts_own_rule_is_delivered_once_and_nothing_is_recorded_twice(tmp_path, under_run):
     script, job = tmp_path / "train.py", tmp_path / "job"
     script.write_text(ATTACHED_LATE)
+    shutil.copy(JOBS / "quick_start.py", tmp_path)
     done = record(job, script, job, ranks=2) if under_run else run(*torchrun(2), script, job)
     assert done.stdout == "got mine on 2 ranks\n"
     assert done.stderr.count("sdp-profile: Mine started") == 1
