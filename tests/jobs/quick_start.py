@@ -1,4 +1,4 @@
-"""Imported first by a job, this loads torch in two thirds of the time, and saves as much again at the exit.
+"""Imported first by a job, this takes a third off the time that torch needs to load and to exit.
 
 The garbage collector would go through torch's objects many times, and find nothing. What the job makes afterwards is
 collected as usual. An optimizer imports Dynamo anyway, and ranks that are forked then share that import. The examples,
