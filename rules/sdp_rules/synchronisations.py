@@ -27,7 +27,7 @@ class Synchronisations(Rule):
 
     def check(self, job: Job) -> Verdict:
         operators = timed_operators(job, needs_shapes=False)
-        if operators is None or not operators.profile.on_gpu:
+        if operators is None or not (operators.profile.on_gpu and operators.profile.has_patterns):
             return Skipped(NO_GPU_OPERATORS)
         waits = operators.profile.synchronisations
         idle_s, between_s = sum(wait.idle_s for wait in waits), between_operators_s(job, operators)

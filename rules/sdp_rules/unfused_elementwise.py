@@ -26,7 +26,7 @@ class UnfusedElementwise(Rule):
 
     def check(self, job: Job) -> Verdict:
         operators = timed_operators(job, needs_shapes=False)
-        if operators is None:
+        if operators is None or not operators.profile.has_patterns:
             return Skipped(NO_OPERATORS)
         rows = operators.in_model
         calls = rows["fusable_calls"].sum()

@@ -64,6 +64,7 @@ class OperatorProfile:
     is_compiled: bool
     optimizer: str | None = None  # its class
     synchronisations: tuple[Synchronisation, ...] = ()
+    has_patterns: bool = True  # its reader looks for element-wise chains and for synchronisations
     is_capture: bool = False  # the recorder took it, so `steps` are the recording's numbers
     rank: int = 0
     source: str = ""

@@ -11,7 +11,7 @@ from sdp_profile.compare.comparison import Comparison
 from sdp_profile.compare.document import comparison_document
 from sdp_profile.hardware.peaks import peaks_named
 from sdp_profile.model.run import table
-from sdp_rules import FullPrecision, OptimizerLoop, PaddedBatches, Passed, Skipped
+from sdp_rules import FullPrecision, OptimizerLoop, PaddedBatches, Passed, Skipped, UnfusedAttention
 from tests.support.built_runs import built_run, check
 from tests.support.invariants import broken_invariants
 from tests.support.processes import SHARED, needs_shared
@@ -24,7 +24,7 @@ PRODUCT = ("aten::mm", [[8192, 8192], [8192, 8192]], BF16, 4000)
 FUSED_UPDATE = [("aten::_fused_adamw_", [], "TensorList", 200)]
 
 
-def gpu_trace(forward, update=FUSED_UPDATE, rank=0, world_size=1, idle_after_wait=0):
+def gpu_trace(forward, update=FUSED_UPDATE, rank=0, world_size=1, idle_after_wait=0, backward=()):
     """Each operator launches one kernel, and they run without a gap. `forward` maps modules to their operators."""
     trace, now = Trace(rank, world_size), 0
     trace.header["deviceProperties"] = [{"name": A100}]
@@ -47,6 +47,10 @@ def gpu_trace(forward, update=FUSED_UPDATE, rank=0, world_size=1, idle_after_wai
                 trace.host("aten::item", now - 40, 45)
                 trace.host("cudaStreamSynchronize", now - 39, 43, "cuda_runtime")
                 now += idle_after_wait
+        if backward:
+            began = now
+            run(backward)
+            trace.host("autograd::engine::evaluate_function: BmmBackward0", began, now - began - 1)
         began = now
         run(update)
         trace.note("Optimizer.step#AdamW.step", began, now - began - 1)
@@ -115,6 +119,32 @@ def test_a_chain_of_elementwise_kernels(judge):
     chain = [(f"aten::{name}", [[8192, 8192]], BF16, 200) for name in ("mul", "add", "tanh", "mul", "add", "mul")]
     finding = only(judge(gpu_trace({name: [PRODUCT, *chain] for name in "abc"})), "UnfusedElementwise")
     assert finding.saving_s == approx(3 * 5 * 200e-6, rel=0.01)
+
+
+def attention_with_backward():
+    """Passes over the scores take 2 ms of 6.6 in forward, and 4 ms of 12.6 in backward."""
+    scores = [8, 12, 1024, 1024]
+    first = ("aten::bmm", [[96, 1024, 64], [96, 64, 1024]], BF16, 300)
+    second = ("aten::bmm", [[96, 1024, 1024], [96, 1024, 64]], BF16, 300)
+    forward = [first, ("aten::_softmax", [scores], BF16, 2000), second, PRODUCT]
+    backward = [PRODUCT, PRODUCT, first, ("aten::_softmax_backward_data", [scores, scores], BF16, 4000), second]
+    return gpu_trace({"a": forward}, backward=backward)
+
+
+@pytest.mark.parametrize(
+    "recorded",
+    [
+        pytest.param({"forward": 6.6, "backward": 12.6}, id="backward()"),
+        pytest.param({"forward": 19.2, "backward": 0, "backwards": 0}, id="autograd.grad"),
+        pytest.param({"forward": 15.2, "backward": 4}, id="gradient penalty"),
+        pytest.param({"forward": float("nan"), "other": 6.6, "backward": 12.6}, id="no module and no loader"),
+        pytest.param({"forward": 19.2, "backward": float("nan")}, id="timed as one"),
+    ],
+)
+def test_a_saving_is_the_same_whichever_phase_the_recording_has_the_work_in(judge, recorded):
+    profiles = judge(attention_with_backward()).job.run.profiles
+    run = replace(built_run(ranks=1, optimizer=0.2, transfer=0, **recorded), profiles=profiles)
+    assert check(UnfusedAttention(), run).saving_s == approx(6e-3, rel=0.01)
 
 
 def test_an_optimizer_that_loops(judge):

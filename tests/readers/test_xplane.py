@@ -12,6 +12,7 @@ from pytest import approx
 
 import sdp_profile
 from sdp_profile.readers.xplane import events
+from sdp_rules import Skipped, Synchronisations, UnfusedElementwise
 from tests.support.xla_profiles import BEGAN_NS, MAP, Profile, cpu_job, field, gpu_job
 
 TESTS = Path(__file__).parents[1]
@@ -71,6 +72,11 @@ def test_steps_follow_the_gpu(load):
     report = sdp_profile.analyze(run)
     assert report.job.operators.by_module["time_s"].to_dict() == approx({"model.conv": 0.030})
     assert [finding.summary for finding in report.findings if finding.severity != "info"] == []
+
+
+@pytest.mark.parametrize("rule", [Synchronisations, UnfusedElementwise])
+def test_what_is_not_looked_for_in_these_profiles_does_not_pass(load, rule):
+    assert isinstance(rule().check(sdp_profile.analyze(load(gpu_job())).job), Skipped)
 
 
 def test_a_slow_gpu_among_those_of_two_hosts(tmp_path):

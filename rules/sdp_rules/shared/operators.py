@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import pandas as pd
 
 from sdp_profile.analysis.operators import Operators
-from sdp_profile.analysis.step_time import compute_phases_s
 from sdp_profile.job import Job
 from sdp_profile.replay.edits import Edit, together, without
+from sdp_profile.replay.workload import COMPUTE
 from sdp_profile.text.wording import duration, name_list
 from sdp_rules.rule import Finding
 
-NO_OPERATORS = "it needs a capture, or a PyTorch profiler trace with steps and shapes"
-NO_GPU_OPERATORS = "it needs a capture on a GPU, or a PyTorch profiler trace with kernels and steps"
+NO_OPERATORS = "it needs a PyTorch job's capture, or its profiler trace with steps and shapes"
+NO_GPU_OPERATORS = "it needs a PyTorch job's capture on a GPU, or its profiler trace with kernels and steps"
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ def timed_operators(job: Job, needs_shapes: bool = True) -> Operators | None:
 
 
 def gain_of(job: Job, seconds: Mapping[str, float]) -> Gain:
-    """From the seconds a step by which each phase gets shorter."""
+    """From the seconds a step by which each of the job's own phases gets shorter."""
     edits, total_s = [], 0.0
-    for phase, phase_s in compute_phases_s(job.grid).items():
+    for phase, phase_s in _own_phases_s(job).items():
         if phase_s and seconds.get(phase, 0.0) > 0:
             saved_s = min(seconds[phase], phase_s)
             edits.append(without(phase, keep=1 - saved_s / phase_s))
@@ -63,20 +63,42 @@ def gain_of(job: Job, seconds: Mapping[str, float]) -> Gain:
 
 def gain_in_operators(job: Job, operators: Operators, saved_s: pd.Series) -> Gain:
     """From the seconds saved in rows of `operators`. The profiler slows a CPU's, so they may overfill their phase."""
-    rows, seconds = operators.computing, {}
-    for phase, phase_s in compute_phases_s(job.grid).items():
-        own = rows["phase"] == phase
-        profiled_s = float(rows.loc[own, "time_s"].sum())
-        if phase_s and profiled_s:
-            seconds[phase] = float(saved_s.reindex(rows.index[own]).sum()) * min(phase_s / profiled_s, 1.0)
+    own_s = _own_phases_s(job)
+    profiled_s = _in_own_phases(job, operators, operators.computing["time_s"])
+    seconds = {
+        phase: phase_saved_s * min(own_s[phase] / profiled_s[phase], 1.0)
+        for phase, phase_saved_s in _in_own_phases(job, operators, saved_s).items()
+        if profiled_s[phase]
+    }
     return gain_of(job, seconds)
 
 
 def between_operators_s(job: Job, operators: Operators) -> dict[str, float]:
     """For each phase of the job's own steps: the time in Python and in launches, for which nothing computes."""
-    busy_s = operators.rows.groupby("phase")["time_s"].sum()
-    phases_s = compute_phases_s(job.grid)
-    return {phase: max((seconds or 0.0) - busy_s.get(phase, 0.0), 0.0) for phase, seconds in phases_s.items()}
+    own_s, busy_s = _own_phases_s(job), _in_own_phases(job, operators, operators.rows["time_s"])
+    return {phase: max(own_s[phase] - busy_s.get(phase, 0.0), 0.0) for phase in COMPUTE}
+
+
+def _own_phases_s(job: Job) -> dict[str, float]:
+    """Mean seconds a step. A phase that was not timed apart has none, since its time is in another."""
+    grid = job.grid
+    assert grid is not None
+    return {phase: grid.mean(grid.known(f"{phase}_s")) for phase in (*COMPUTE, "other")}
+
+
+def _in_own_phases(job: Job, operators: Operators, seconds: pd.Series) -> dict[str, float]:
+    """Seconds in rows of `operators`, summed by the phase of the job's own steps in which they pass."""
+    own_s, rows = _own_phases_s(job), operators.computing
+    sums = {phase: float(seconds[operators.rows["phase"] == phase].sum()) for phase in COMPUTE}
+    # A profile counts `torch.autograd.grad` as backward, and a recording counts it as forward.
+    backward_s = rows.loc[rows["phase"] == "backward", "time_s"].sum()
+    if backward_s > own_s["backward"]:
+        moved_s = sums["backward"] * (1 - own_s["backward"] / backward_s)
+        sums["backward"] -= moved_s
+        sums["forward"] += moved_s
+    if not own_s["forward"]:  # a job with neither modules nor a loader shows nothing that marks it
+        sums["other"] = sums.pop("forward")
+    return sums
 
 
 def in_modules(rows: pd.DataFrame, column: str = "time_s") -> list[str]:

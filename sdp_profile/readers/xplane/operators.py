@@ -40,6 +40,7 @@ def read_operators(
         on_gpu=len(timeline.gpu) > 0,
         lacks_kernels=timeline.gpu.missing_share > MOST_MISSING,
         has_shapes=False,
+        has_patterns=False,
         is_compiled=any(operator.is_compiled for operator in work.operators.values()),
         is_capture=is_capture,
     )
