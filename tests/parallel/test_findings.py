@@ -196,25 +196,27 @@ def test_a_slow_rank_with_an_ordinary_load_is_no_hot_expert():
     assert (finding.rule, finding.ranks) == ("Straggler", (1,))
 
 
-def tensor_by_data(tensor_is_last):
-    """Two hosts of two ranks, with no names. A megabyte takes 1 ms within a host, and 10 ms between them."""
+def tensor_by_data(tensor_is_last, hosts=2):
+    """Hosts of two ranks, and tensor groups of two. A megabyte takes 1 ms within a host, and 10 ms between them."""
+    ranks = np.arange(2 * hosts)
+    mesh = ranks.reshape(hosts, 2) if tensor_is_last else ranks.reshape(2, hosts).T
+    tensor_groups, data_groups = ([tuple(group) for group in groups.tolist()] for groups in (mesh, mesh.T))
+
+    def number(members):
+        return 10 * members[0] + members[1]
 
     def script(rank, _step):
-        near, far = (rank & 2, rank & 2 | 1), (rank & 1, rank & 1 | 2)
-        tensor, data = (near, far) if tensor_is_last else (far, near)
+        def summed(groups, megabytes, **details):
+            [members] = [group for group in groups if rank in group]
+            ms = megabytes * (1 if members[0] // 2 == members[-1] // 2 else 10)
+            return blocking("all_reduce", members, ms, bytes=megabytes * 10**6, group=number(members), **details)
 
-        def summed(members, megabytes, **details):
-            ms = megabytes * (1 if members == near else 10)
-            return blocking(
-                "all_reduce", members, ms, bytes=megabytes * 10**6, group=10 * members[0] + members[1], **details
-            )
+        forward = [Work("forward", 10), *summed(tensor_groups, 1)] * 4
+        backward = [Work("backward", 20), *summed(tensor_groups, 1, in_backward=True)] * 4
+        return [*forward, *backward, *summed(data_groups, 2), Work("optimizer", 1)]
 
-        forward = [Work("forward", 10), *summed(tensor, 1)] * 4
-        backward = [Work("backward", 20), *summed(tensor, 1, in_backward=True)] * 4
-        return [*forward, *backward, *summed(data, 2), Work("optimizer", 1)]
-
-    names = dict.fromkeys((2, 13) if tensor_is_last else (1, 23), "dp")
-    return acted_run(script, 4, nodes=2, steps=14, group_names=names)
+    names = dict.fromkeys(map(number, data_groups), "dp")
+    return acted_run(script, 2 * hosts, nodes=hosts, steps=14, group_names=names)
 
 
 def test_tensor_parallelism_across_hosts():
@@ -225,6 +227,12 @@ def test_tensor_parallelism_across_hosts():
     assert step_s(within) <= step_s(crossing) - finding.saving_s <= 1.06 * step_s(within)
     data = sdp_profile.analyze(within).to_dict()
     assert (data["verdict"], data["layout"]["tensor"], data["job"]["global_batch"]) == ("healthy", 2, 64)
+
+
+def test_tensor_parallelism_across_hosts_where_no_transfer_shows_the_link_within_one():
+    finding = only_problem(tensor_by_data(tensor_is_last=False, hosts=4))
+    assert (finding.rule, finding.saving_s) == ("TensorParallelAcrossHosts", None)
+    assert "at most 80.0 ms" in " ".join(finding.evidence)  # 8 all-reduces of 10 ms
 
 
 def test_scale_adds_replicas_to_a_hybrid_job():
