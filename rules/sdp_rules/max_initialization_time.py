@@ -13,6 +13,7 @@ class MaxInitializationTime(DebuggerRule):
     It measures from the start of the recording on each node to the start of that node's first step.
 
     Unlike Debugger's rule, it is skipped for a source that could not have shown steps, such as utilisation samples.
+    A profiler trace alone does not show when its job began.
 
     Look at what comes before the loop: downloading data, scanning a dataset, or waiting for other nodes.
     """
@@ -29,7 +30,8 @@ class MaxInitializationTime(DebuggerRule):
         never_stepped = bool(run.settings) and not run.ranks["steps"].any()
         if never_stepped:
             waits_ns = nodes["end_ns"] - nodes["start_ns"]
-        if waits_ns.empty:
+        is_only_a_trace = not (run.settings or run.facts.framework_release) and run.counters.empty
+        if waits_ns.empty or is_only_a_trace:
             return Skipped("the start of the job is not in the recording")
         wait_s = float(waits_ns.max()) / 1e9
         if wait_s <= self.threshold * 60:

@@ -76,6 +76,13 @@ def test_max_initialization_time():
     assert "No step" in check(MaxInitializationTime(), stuck).summary
 
 
+def test_the_start_of_a_profiler_trace_is_not_the_start_of_its_job():
+    traced = built_run(facts={"torch": None})
+    assert isinstance(check(MaxInitializationTime(), traced), Skipped)
+    sampled_by_debugger = with_counters(traced, cpu_percent=[20] * 60)
+    assert isinstance(check(MaxInitializationTime(), sampled_by_debugger), Passed)
+
+
 def test_dataloader():
     unknown = check(Dataloader(), built_run(input=40, cpu_share=None))
     assert (unknown.cause, unknown.saving_s) == ("input", pytest.approx(0.040, rel=1e-3))
