@@ -5,6 +5,7 @@ import pickle
 import select
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,7 @@ from sdp_profile.monitor.trainers import TrainerSampler
 INTERVAL_S = 0.5
 _LAST_RANKS_S = 3  # ranks that end together are this far apart at most
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
+_SINKS_LIBRARIES = r"(mlflow|alembic|sqlalchemy|pydantic|tensorboard|wandb|requests|urllib3)\b"
 
 
 def main() -> None:
@@ -32,6 +34,8 @@ def main() -> None:
     # Whatever a user's rule prints must not be taken for a finding.
     to_parent = os.fdopen(os.dup(_STDOUT), "wb", buffering=0)
     os.dup2(_STDERR, _STDOUT)
+    # Before any thread starts: a filter that one adds while it imports is lost if another is within `catch_warnings`.
+    warnings.filterwarnings("ignore", module=_SINKS_LIBRARIES)
     length = int.from_bytes(_read_from_parent(LENGTH_BYTES))
     settings = pickle.loads(_read_from_parent(length))
 

@@ -5,6 +5,7 @@ import shutil
 import sys
 import threading
 import time
+import warnings
 from dataclasses import dataclass
 
 import pytest
@@ -89,6 +90,20 @@ def test_detaching_puts_everything_back_and_a_failing_callback_reaches_nobody(tm
     train()
     assert len(sdp_profile.load(tmp_path).steps) == 5
     assert "on_finding raised ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_the_warnings_of_a_sinks_library_stay_out_of_the_jobs_output_but_not_those_of_a_rule(tmp_path, capfd):
+    @dataclass(frozen=True)
+    class Warns(Rule):
+        def check(self, job):
+            warnings.warn_explicit("SOCKS support", Warning, "socks.py", 50, module="urllib3.contrib.socks")
+            warnings.warn("of my own", stacklevel=1)
+            return []
+
+    with sdp_profile.attach(tmp_path, rules=[Warns()]):
+        train()
+    printed = capfd.readouterr().err
+    assert "of my own" in printed and "SOCKS" not in printed
 
 
 def test_an_exception_that_leaves_the_block_is_the_crash(tmp_path, monkeypatch):
