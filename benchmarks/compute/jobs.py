@@ -51,6 +51,20 @@ def short_attention(fixed):
     return stepper(Transformer(64, heads=8, fused=fixed), [torch.randint(200, (8, 128))])
 
 
+def attention_under_grad(fixed):
+    model, ids = Transformer(128, fused=fixed), torch.randint(200, (2, 384))
+    weights = list(model.parameters())
+    optimizer = torch.optim.AdamW(weights, 1e-4, fused=True)
+
+    def step():
+        for weight, gradient in zip(weights, torch.autograd.grad(model(ids), weights), strict=True):
+            weight.grad = gradient
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
 class _Loss(nn.Sequential):
     def forward(self, x):
         return super().forward(x).square().mean()
@@ -117,6 +131,7 @@ JOBS = {
     mixed_lengths: ("PaddedBatches", False, 14, 12),
     attention: ("UnfusedAttention", True, 20, 20),
     short_attention: ("UnfusedAttention", True, 20, 20),
+    attention_under_grad: ("UnfusedAttention", True, 20, 20),
     large_adam: ("OptimizerLoop", True, 24, 24),
     many_tensor_adam: ("OptimizerLoop", True, 40, 60),
     written_out_gelu: ("UnfusedElementwise", True, 24, 24),
