@@ -42,6 +42,8 @@ class UnfusedAttention(Rule):
             "goes to passes over its scores, such as masking and softmax.",
             *in_modules(rows),
         ]
+        if job.on_cpu:
+            evidence.append("The saving is rough: on a CPU it depends on the processor and on the memory allocator.")
         advice = (
             "Use torch.nn.functional.scaled_dot_product_attention, with is_causal=True in place of a causal mask. In "
             'transformers that is attn_implementation="sdpa", and in nn.MultiheadAttention need_weights=False.'

@@ -10,7 +10,7 @@ from sdp_profile.analysis.grid import Grid
 from sdp_profile.model.operators import ARITHMETIC_KINDS, OperatorProfile
 from sdp_profile.model.run import Run
 
-_SUMS = ["calls", "time_s", "flops", "bytes", "fusable_s", "fusable_calls"]
+_SUMS = ["calls", "time_s", "least_s", "flops", "bytes", "fusable_s", "fusable_calls"]
 _IN_MODEL = ("forward", "backward")
 # Of the time in arithmetic. With more of it uncounted, a total would mislead.
 _MOST_MISSED = 0.25
@@ -22,6 +22,7 @@ class Operators:
     profile: OperatorProfile
     model_scale: float = 1.0  # the work of the job's mean step, against that of a profiled one
     is_timed: bool = True  # not where the trace lacks a GPU's kernels
+    most_in_model_s: float = np.inf  # for a capture on a CPU: what the job's own steps have room for
 
     @property
     def is_per_step(self) -> bool:
@@ -35,7 +36,11 @@ class Operators:
         if self.is_per_step:
             rows = rows[rows["in_steps"]].copy()
             rows[_SUMS] /= len(self.profile.steps)
-        rows.loc[rows["phase"].isin(_IN_MODEL), ["time_s", "flops", "bytes", "fusable_s"]] *= self.model_scale
+        in_model = rows["phase"].isin(_IN_MODEL)
+        rows.loc[in_model, ["time_s", "least_s", "flops", "bytes", "fusable_s"]] *= self.model_scale
+        undisturbed = _undisturbed_share(rows[in_model], self.most_in_model_s)
+        for column in ("time_s", "fusable_s"):
+            rows.loc[in_model, column] *= undisturbed
         return rows
 
     @cached_property
@@ -120,18 +125,42 @@ class Operators:
         return self.in_model[self.in_model["kind"].isin(ARITHMETIC_KINDS) & (self.in_model["flops"] != 0)]
 
 
+def _undisturbed_share(rows: pd.DataFrame, most_s: float) -> pd.Series | float:
+    """Of each row's time.
+
+    The profiler's records fragment the heap, so some calls with large results fault in new pages, and take many times
+    as long as others like them. Time for which the job's own steps have no room is taken from such calls.
+    """
+    excess_s, uneven_s = rows["time_s"].sum() - most_s, rows["time_s"] - rows["least_s"]
+    if excess_s <= 0 or uneven_s.sum() <= 0:
+        return 1.0
+    removed_s = uneven_s * min(excess_s / uneven_s.sum(), 1.0)
+    return (1 - removed_s / rows["time_s"]).fillna(1.0)
+
+
 def operators_by_rank(run: Run, grid: Grid | None) -> dict[int, Operators]:
     """Of a rank's several traces, the latest of those that show most."""
     ordered = sorted(run.profiles, key=lambda one: (one.rank, bool(one.steps), one.has_shapes, one.start_ns))
     chosen = {profile.rank: profile for profile in ordered}
     return {
-        rank: Operators(profile, _model_scale(run, grid, profile), _is_timed(run, profile))
+        rank: Operators(
+            profile, _model_scale(run, grid, profile), _is_timed(run, profile), _most_in_model_s(grid, profile)
+        )
         for rank, profile in chosen.items()
     }
 
 
 def _is_timed(run: Run, profile: OperatorProfile) -> bool:
     return not profile.lacks_kernels and (profile.on_gpu or run.facts.device == "cpu")
+
+
+def _most_in_model_s(grid: Grid | None, profile: OperatorProfile) -> float:
+    if grid is None or profile.rank not in grid.ranks:
+        return np.inf
+    if profile.on_gpu or not (profile.is_capture and profile.has_shapes):
+        return np.inf
+    before_backward = "forward_s" if grid.has("forward_s") else "other_s"
+    return grid.mean(grid.sum_of(before_backward, "backward_s")[:, grid.positions([profile.rank])])
 
 
 def _model_scale(run: Run, grid: Grid | None, profile: OperatorProfile) -> float:

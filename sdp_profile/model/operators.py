@@ -48,6 +48,7 @@ class OperatorProfile:
     name, shapes, dtype, kind, phase, module: text, and "" or () where unknown
     in_steps:     it ran within `steps`. The figures below are sums over all of those, or over the rest of the file.
     calls, time_s: its own time without its children's; on a GPU, that of the kernels that it launched
+    least_s:      that time if every call were as quick as the quickest with the same inputs
     flops:        0 for a kind that is not counted, and NaN for arithmetic that could not be
     bytes:        the least that it reads and writes, or NaN
     recomputed:   by activation checkpointing

@@ -147,6 +147,26 @@ def test_a_saving_is_the_same_whichever_phase_the_recording_has_the_work_in(judg
     assert check(UnfusedAttention(), run).saving_s == approx(6e-3, rel=0.01)
 
 
+@pytest.mark.parametrize(("forward_ms", "softmax_ms"), [(14, 4), (32, 22)], ids=["only in the capture", "always"])
+def test_a_call_that_was_slow_in_a_cpus_capture_counts_as_far_as_the_job_has_time_for_it(judge, forward_ms, softmax_ms):
+    trace, now = Trace(), 0
+    for step in range(3):
+        start = now
+        for name, shapes, length in [
+            ("aten::mm", [[512, 512], [512, 512]], 10_000),
+            ("aten::_softmax", [[8, 512, 512]], 2000),
+            ("aten::_softmax", [[8, 512, 512]], 20_000),
+        ]:
+            trace.host(name, now, length, **{"Input Dims": shapes, "Input type": ["float"] * len(shapes)})
+            now += length
+        trace.note(f"ProfilerStep#{step + 6}", start, now - start)
+    [profile] = judge(trace).job.run.profiles
+    run = built_run(ranks=1, forward=forward_ms, backward=0, facts={"device": "cpu"})
+    operators = sdp_profile.analyze(replace(run, profiles=(replace(profile, is_capture=True),))).job.operators
+    milliseconds = operators.by_operator.set_index("name")["time_s"] * 1000
+    assert milliseconds.to_dict() == approx({"aten::mm": 10, "aten::_softmax": softmax_ms}, rel=1e-3)
+
+
 def test_an_optimizer_that_loops(judge):
     update = [("aten::addcdiv_", [[768]], "float", 20)] * 100
     finding = only(judge(gpu_trace({"a": [PRODUCT]}, update)), "OptimizerLoop")

@@ -31,7 +31,7 @@ def read_operators(
     nothing, never = np.zeros(len(totals)), np.zeros(len(totals), bool)
     return OperatorProfile(
         columns=columns
-        | {"in_steps": columns["in_steps"].astype(bool), "calls": calls, "time_s": time_s}
+        | {"in_steps": columns["in_steps"].astype(bool), "calls": calls, "time_s": time_s, "least_s": time_s}
         | {"shapes": [()] * len(totals), "dtype": np.full(len(totals), "", object), "bytes": nothing + np.nan}
         | {"flops": np.where(np.isin(columns["kind"], ARITHMETIC_KINDS), np.nan, 0.0)}
         | {"recomputed": never, "on_scores": never, "fusable_s": nothing, "fusable_calls": nothing},

@@ -44,12 +44,13 @@ def read_operators(spans: Spans, timeline: GpuTimeline) -> OperatorProfile | Non
     captured = captured_steps(spans)
     kept = _ordinary_steps(spans, timeline, captured)
     steps = Intervals.of(host.step_start[kept], host.step_end[kept] - 1)
+    in_steps = steps.holds(calls.start)
     keys = {
         "form": work.form,
         "kind": kind,
         "phase": phase,
         "module": module,
-        "in_steps": steps.holds(calls.start),
+        "in_steps": in_steps,
         "recomputed": work.recomputed,
         "on_scores": on_scores,
         "on_tensor_cores": calls.where(TF32_KERNEL.search, of=calls.kernel),
@@ -57,6 +58,7 @@ def read_operators(spans: Spans, timeline: GpuTimeline) -> OperatorProfile | Non
     sums = {
         "calls": np.ones(len(calls)),
         "time_s": calls.time_s,
+        "least_s": _quickest_alike_s(calls, work, in_steps),
         "flops": work.flops,
         "bytes": work.bytes,
         "fusable_s": calls.time_s * is_fusable,
@@ -111,6 +113,14 @@ def _ordinary_steps(spans: Spans, timeline: GpuTimeline, captured: set[int] | No
     if captured is not None:
         kept &= np.isin(host.step_numbers, list(captured))
     return kept
+
+
+def _quickest_alike_s(calls: Calls, work: CallWork, in_steps: Array) -> Array:
+    """For each call, the time of the quickest with its name and inputs."""
+    quickest_s = np.full(len(work.forms), np.inf)
+    np.minimum.at(quickest_s, work.form[in_steps], calls.time_s[in_steps])
+    least_s: Array = np.minimum(quickest_s[work.form], calls.time_s)
+    return least_s
 
 
 def _on_training_threads(calls: Calls, phase: Array) -> Array:
