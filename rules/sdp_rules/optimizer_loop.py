@@ -55,7 +55,9 @@ class OptimizerLoop(Rule):
 def _finding(job: Job, name: str | None, optimizer_s: float, gain: Gain) -> Finding:
     tensors = f" for {counted(job.optimizer.tensors, 'tensor')}" if job.optimizer.tensors else ""
     evidence = [f"{name} takes {duration(optimizer_s)} a step{tensors}."]
-    if not job.on_cpu:
+    if job.on_cpu:
+        evidence.append("The saving is rough: on a CPU it depends on the processor and on the sizes of the tensors.")
+    else:
         evidence.append("The saving is an upper bound: a fused optimizer still reads and writes its state once.")
     advice = f"Pass fused=True to {name}." if name in _HAVE_FUSED else f"Pass foreach=True to {name}."
     summary = "The optimizer updates one tensor at a time."
