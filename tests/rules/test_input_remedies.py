@@ -32,6 +32,27 @@ def test_the_line_that_takes_most_of_loading_is_named_whether_or_not_workers_can
     assert "do the work of data.py:9 once" in check(CPUBottleneck(), run).advice
 
 
+@pytest.mark.parametrize(("frame", "call"), [("train.py:9 in main", ""), ("train.py:9 in get_batch", "next")])
+def test_where_a_library_makes_the_batches_the_loops_line_is_not_called_their_work(frame, call):
+    run = with_samples(run_with(input=150), [frame], 150, "input", call=call, library="PIL.ImageFile.load")
+    advice = check(CPUBottleneck(), run).advice
+    assert "train.py:9" not in advice and "PIL.ImageFile.load" in advice
+
+
+@pytest.mark.parametrize(
+    ("call", "library", "advised"),
+    [
+        ("img.convert", "PIL.ImageFile.load", "Scale the images down"),
+        ("cv2.imread", "", "Scale the images down"),
+        ("np.load", "numpy.lib.format.read_array", "not its whole file"),
+    ],
+)
+def test_files_that_are_far_larger_than_their_samples(call, library, advised):
+    run = run_with(input=150, read_bytes=32 * 1.25e6, batch_elements=32 * 3 * 64 * 64)
+    run = with_samples(run, ["data.py:9 in __getitem__"], 150, "input", call=call, library=library)
+    assert advised in check(CPUBottleneck(), run).advice
+
+
 def test_without_a_free_core_the_figure_is_a_bound():
     finding = check(CPUBottleneck(), run_with(input=150, cores=1))
     assert "num_workers" not in finding.advice and AT_MOST in finding.advice

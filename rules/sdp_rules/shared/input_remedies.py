@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sdp_profile.analysis.lines import Line
 from sdp_profile.analysis.loading import slowing_down
 from sdp_profile.replay import loaders
 from sdp_profile.replay.edits import Edit, together, without
 from sdp_profile.text.wording import counted, duration, name_list, percent, rank_list, size
 from sdp_rules.rule import Cause
 from sdp_rules.shared.input_loss import InputLoss
-from sdp_rules.shared.line_kinds import conversion_advice
+from sdp_rules.shared.line_kinds import conversion_advice, decodes_images
 from sdp_rules.shared.tf_data import KEEP_RUNNING, pipeline_advice, pipeline_evidence
 from sdp_rules.shared.wording import verb
 
@@ -28,7 +29,7 @@ _WORKER_HEADROOM = 1.2  # batches vary, so workers that only just keep up on ave
 _MOST_SPEED_UP = 32  # a step that is nearly all waiting would otherwise call for any number of workers
 _USEFUL_CORE = 0.25  # of a core; where no more than this is idle, another worker gains nothing
 _ELEMENT_BYTES = 4
-_WASTEFUL_READS = 16  # times the batch's size; a large photo that is scaled down stays below
+_WASTEFUL_READS = 16  # times the batch's size; a photo that is scaled down to 224 pixels stays below
 _LEAST_FILE_BYTES = 128 * 1024  # a sample; buffering alone can make a smaller read many times what was asked for
 _CHEAP_SAMPLE_S = 50e-6  # nothing is decoded or read in this time, so it is the cost of indexing and collating
 _MANY_SAMPLES = 64
@@ -207,11 +208,14 @@ def _whole_files(loss: InputLoss) -> Remedy | None:
     least_bytes = max(_WASTEFUL_READS * batch_bytes, _LEAST_FILE_BYTES * loss.mean_of("samples"))
     if not (batch_bytes > 0 and read_bytes > least_bytes):
         return None
+    advice = (
+        "Read only what a sample needs, not its whole file. Load the file once, or unpack the data ahead of training "
+        "into a form that can be memory-mapped and sliced, such as .npy."
+    )
+    if loss.main_line is not None and decodes_images(loss.main_line):
+        advice = "Scale the images down once, ahead of training. If a sample is a crop of one, cut them into tiles."
     return Remedy(
-        advice=(
-            "Read only what a sample needs, not its whole file. Load the file once, or unpack the data ahead of "
-            f"training into a form that can be memory-mapped and sliced, such as .npy. {AT_MOST}"
-        ),
+        advice=f"{advice} {AT_MOST}",
         fix=without("input", loss.ranks),
         evidence=(f"A step reads {size(read_bytes)}, for batches whose first tensor holds about {size(batch_bytes)}.",),
         why="the loader reads far more than it uses",
@@ -326,12 +330,18 @@ def _workers_advice(loss: InputLoss, workers: int, needed: int) -> str:
     if workers < needed:
         advice.append(f"It would take {needed} to keep up, so also make {_costly_part(loss)} cheaper.")
     if loss.cause == "preprocessing" and (line := loss.main_line):
-        advice.append(
-            f"Or do the work of {line.location} once, before training: it is {percent(line.share)} of loading."
-        )
+        advice.append(_ahead_of_training(loss, line))
     if job.loader.is_stream:
         advice.append(_SPLIT_THE_STREAM)
     return " ".join(advice)
+
+
+def _ahead_of_training(loss: InputLoss, line: Line) -> str:
+    # With a library's dataset, the user's innermost line is the one that asks the loader for a batch.
+    only_fetches = not loss.job.workers and (not line.helpers or line.call == "next")
+    if only_fetches and line.library:
+        return f"Or prepare the samples once, before training: the longest part of loading is {line.library}."
+    return f"Or do the work of {line.location} once, before training: it is {percent(line.share)} of loading."
 
 
 def _with_workers(loss: InputLoss, workers: int) -> Edit:

@@ -239,6 +239,10 @@ def conversion_advice(line: Line) -> str | None:
     return None
 
 
+def decodes_images(line: Line) -> bool:
+    return line.library.startswith(("PIL.", "torchvision.io.")) or line.call.endswith(("imread", "imdecode"))
+
+
 def _copying_to_the_device(clues: _Clues) -> Remedy | None:
     if not clues.calls("cuda pin_memory"):
         return None
