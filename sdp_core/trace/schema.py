@@ -121,7 +121,8 @@ TRAINERS = Table(
     12,
     "trainers",
     """time_ns:q device:I trainer_cores:f loader_cores:f trainer_rss_bytes:f loader_rss_bytes:f read_bytes_s:f
-    trainer_anonymous_bytes:f loader_anonymous_bytes:f loader_private_bytes:f open_files:f open_files_limit:f""",
+    trainer_anonymous_bytes:f loader_anonymous_bytes:f loader_private_bytes:f open_files:f open_files_limit:f
+    loader_kernel_cores:f""",
 )
 GPUS = Table(
     13,

@@ -30,6 +30,8 @@ _PRIVATE_MEMORY_RESTS = (2, 20)  # in samples, at least and at most; it grows wi
 class _Usage(NamedTuple):
     cpu_s: float
     ended_children_cpu_s: float
+    kernel_s: float  # the part of `cpu_s` in system mode
+    ended_children_kernel_s: float
     resident_bytes: float
     anonymous_bytes: float  # resident, without mapped files and shared memory
     read_bytes: float  # from any file system
@@ -39,6 +41,7 @@ class _TrainerTotals(NamedTuple):
     time_s: float
     own_cpu_s: float
     loader_cpu_s: float
+    loader_kernel_s: float
     read_bytes: float
 
 
@@ -94,10 +97,12 @@ class TrainerSampler:
                 workers.append(_usage(child))
         # Linux adds the CPU time and reads of children that have ended to their parent's figures.
         workers_cpu_s = sum(worker.cpu_s + worker.ended_children_cpu_s for worker in workers)
+        workers_kernel_s = sum(worker.kernel_s + worker.ended_children_kernel_s for worker in workers)
         now = _TrainerTotals(
             time_s=time.monotonic(),
             own_cpu_s=own.cpu_s,
             loader_cpu_s=own.ended_children_cpu_s + workers_cpu_s,
+            loader_kernel_s=own.ended_children_kernel_s + workers_kernel_s,
             read_bytes=own.read_bytes + sum(worker.read_bytes for worker in workers),
         )
         then = self._previous.get(trainer)
@@ -119,6 +124,7 @@ class TrainerSampler:
             sum(worker.anonymous_bytes for worker in workers),
             self._workers_private_bytes(trainer),
             *open_files,
+            max(now.loader_kernel_s - then.loader_kernel_s, 0) / interval_s,
         )
 
     def _workers_private_bytes(self, trainer: psutil.Process) -> float:
@@ -185,4 +191,12 @@ def _usage(process: psutil.Process) -> _Usage:
     except (AttributeError, psutil.AccessDenied):  # not on macOS, nor in some sandboxes
         read = math.nan
     anonymous_bytes = memory.rss - getattr(memory, "shared", math.nan)  # only Linux tells them apart
-    return _Usage(cpu.user + cpu.system, cpu.children_user + cpu.children_system, memory.rss, anonymous_bytes, read)
+    return _Usage(
+        cpu_s=cpu.user + cpu.system,
+        ended_children_cpu_s=cpu.children_user + cpu.children_system,
+        kernel_s=cpu.system,
+        ended_children_kernel_s=cpu.children_system,
+        resident_bytes=memory.rss,
+        anonymous_bytes=anonymous_bytes,
+        read_bytes=read,
+    )

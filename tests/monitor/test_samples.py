@@ -3,13 +3,16 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from subprocess import PIPE, Popen
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from sdp_core.trace import schema
 from sdp_profile.monitor.cgroup import Cgroup
 from sdp_profile.monitor.traffic import Traffic
-from sdp_profile.monitor.trainers import descendants, private_bytes
+from sdp_profile.monitor.trainers import TrainerSampler, descendants, private_bytes
+from tests.support.processes import wait_until
 
 
 def tree(root, files):
@@ -88,6 +91,26 @@ def test_children_of_any_thread_and_their_children_are_found():
     with ThreadPoolExecutor(1) as pool, pool.submit(Popen, command, stdin=PIPE, stdout=PIPE).result() as shell:
         grandchild = int(shell.stdout.readline())
         assert {shell.pid, grandchild} <= {process.pid for process in descendants(psutil.Process())}
+
+
+@pytest.mark.parametrize(
+    ("worker", "in_kernel"), [("dd if=/dev/zero of=/dev/null bs=1M", 1), ("sh -c 'while :; do :; done'", 0)]
+)
+def test_the_workers_time_in_the_kernel(worker, in_kernel):
+    rows = []
+    with Popen(["sh", "-c", f"{worker} & echo $!; wait"], stdout=PIPE) as trainer:
+        child = psutil.Process(int(trainer.stdout.readline()))
+        try:
+            traced = SimpleNamespace(path=Path("trainer"), header={"process": {"pid": trainer.pid}})
+            sampler = TrainerSampler(SimpleNamespace(row=lambda _, *values: rows.append(values)), lambda: [traced])
+            sampler.sample()
+            before_s = sum(child.cpu_times()[:2])
+            wait_until(lambda: sum(child.cpu_times()[:2]) > before_s + 0.3)
+            sampler.sample()
+        finally:
+            child.kill()
+    row = {name: value for (name, _), value in zip(schema.TRAINERS.fields, rows[0], strict=True)}
+    assert row["loader_kernel_cores"] / row["loader_cores"] == pytest.approx(in_kernel, abs=0.25)
 
 
 def test_throttled_periods_of_the_group_with_the_quota(tmp_path):

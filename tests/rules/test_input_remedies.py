@@ -9,7 +9,7 @@ from sdp_profile.model.observations import Audit
 from sdp_profile.model.run import table
 from sdp_rules import CPUBottleneck, Dataloader, IOBottleneck, Passed, SkippedBatches, Straggler
 from sdp_rules.shared.input_remedies import AT_MOST
-from tests.support.built_runs import MS, built_run, check, with_samples
+from tests.support.built_runs import MS, built_run, check, with_counters, with_samples
 
 STEP = np.arange(60)[:, None]
 EPOCH_START = STEP % 20 == 0
@@ -51,6 +51,17 @@ def test_files_that_are_far_larger_than_their_samples(call, library, advised):
     run = run_with(input=150, read_bytes=32 * 1.25e6, batch_elements=32 * 3 * 64 * 64)
     run = with_samples(run, ["data.py:9 in __getitem__"], 150, "input", call=call, library=library)
     assert advised in check(CPUBottleneck(), run).advice
+
+
+@pytest.mark.parametrize(
+    ("kernel_cores", "advised"),
+    [([0.35] * 10, True), ([0.03] * 10, False), ([1] * 3 + [0.03] * 7, False), ([], False)],
+    ids=["always", "never", "while they start", "not measured"],
+)
+def test_workers_that_spend_their_time_in_the_kernel(kernel_cores, advised):
+    counters = {"loader_cores": {0: [1] * 10}, "loader_kernel_cores": {0: kernel_cores}}
+    run = with_counters(run_with(input=150, workers=1), **counters)
+    assert ("MALLOC_TRIM_THRESHOLD_" in check(CPUBottleneck(), run).advice) == advised
 
 
 def test_without_a_free_core_the_figure_is_a_bound():

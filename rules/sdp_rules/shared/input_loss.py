@@ -84,6 +84,14 @@ class InputLoss:
         return 1 - (self.loading.load_s + self.loading.queued_s) / self.loading.wait_s
 
     @property
+    def kernel_share(self) -> float:
+        """Of the workers' CPU time in a usual sample, which leaves out their start. NaN if that was not measured."""
+        counters = self.job.counters[self.job.counters["device"].isin(self.ranks)]
+        cores = counters.loc[counters["name"] == "loader_cores", "value"].median()
+        kernel_cores = counters.loc[counters["name"] == "loader_kernel_cores", "value"].median()
+        return float(kernel_cores / cores) if cores > 0 else math.nan
+
+    @property
     def restarts_workers(self) -> bool:
         persistent = self.job.loader.persistent_workers
         return bool(self.job.workers) and persistent is not None and not persistent

@@ -21,6 +21,12 @@ AT_MOST = "The saving is the most that this could give."
 _KEEP_WORKERS = "Set persistent_workers=True, so that the workers do not start again in every epoch."
 _SPLIT_THE_STREAM = "An IterableDataset has to split its data by get_worker_info(), or each worker repeats it."
 _SHARD_FIRST = "If each rank goes through the whole stream and keeps its share, split the files among ranks instead."
+# glibc takes no mmap threshold above 32 MiB in some releases.
+_KEEP_BUFFERS = (
+    "Also try MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456 in the job's environment. "
+    "Its processes then keep more of their freed memory for reuse."
+)
+_MUCH_IN_KERNEL = 0.2  # of the workers' CPU time; decoding photos into memory that is reused has under 5%
 _KERAS_WRAPPER = "ConverterIterableDataset"  # Keras makes the DataLoader itself, so the user cannot set its workers
 _MOST_OF_IT = 0.5
 _TELLING_SHARE = 1 / 3  # of the wait; a setting that removes less is not worth naming
@@ -53,12 +59,22 @@ def remedy_for(loss: InputLoss) -> Remedy:
         if remedy := special(loss):
             return remedy
     remedy = _more_workers(loss) or _cheaper_loading(loss)
+    if loss.job.workers and loss.cause == "preprocessing" and loss.kernel_share >= _MUCH_IN_KERNEL:
+        remedy = _with_buffers_kept(remedy, loss.kernel_share)
     if loss.job.loader.is_stream and loss.grid.world_size > 1:
         remedy = replace(remedy, advice=f"{remedy.advice} {_SHARD_FIRST}")
     if not loss.restarts_workers or loss.epoch_start_share < _TELLING_SHARE:
         return remedy
     fix = together([remedy.fix, _quick_epoch_starts(loss)])
     return replace(remedy, advice=f"{_KEEP_WORKERS} {remedy.advice}", fix=fix)
+
+
+def _with_buffers_kept(remedy: Remedy, kernel_share: float) -> Remedy:
+    seen = (
+        f"{percent(kernel_share)} of the workers' CPU time is in the kernel, as when each sample's large buffers go "
+        "back to the system and are faulted in again."
+    )
+    return replace(remedy, advice=f"{remedy.advice} {_KEEP_BUFFERS}", evidence=(*remedy.evidence, seen))
 
 
 def _faster_pipeline(loss: InputLoss) -> Remedy:
