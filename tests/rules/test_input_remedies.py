@@ -64,6 +64,12 @@ def test_workers_that_spend_their_time_in_the_kernel(kernel_cores, advised):
     assert ("MALLOC_TRIM_THRESHOLD_" in check(CPUBottleneck(), run).advice) == advised
 
 
+@pytest.mark.parametrize(("library", "advised"), [("PIL.ImageFile.load", True), ("tokenizers.encode", False)])
+def test_the_first_worker_of_a_job_that_decodes_images_comes_with_the_allocators_settings(library, advised):
+    run = with_samples(run_with(input=150), ["data.py:9 in __getitem__"], 150, "input", library=library)
+    assert ("MALLOC_TRIM_THRESHOLD_" in check(CPUBottleneck(), run).advice) == advised
+
+
 def test_without_a_free_core_the_figure_is_a_bound():
     finding = check(CPUBottleneck(), run_with(input=150, cores=1))
     assert "num_workers" not in finding.advice and AT_MOST in finding.advice

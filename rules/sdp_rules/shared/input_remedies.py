@@ -23,10 +23,10 @@ _SPLIT_THE_STREAM = "An IterableDataset has to split its data by get_worker_info
 _SHARD_FIRST = "If each rank goes through the whole stream and keeps its share, split the files among ranks instead."
 # glibc takes no mmap threshold above 32 MiB in some releases.
 _KEEP_BUFFERS = (
-    "Also try MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456 in the job's environment. "
-    "Its processes then keep more of their freed memory for reuse."
+    "Also set MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456 in the job's environment, so that "
+    "its processes keep more of their freed memory for reuse."
 )
-_MUCH_IN_KERNEL = 0.2  # of the workers' CPU time; decoding photos into memory that is reused has under 5%
+_MUCH_IN_KERNEL = 0.2  # of the workers' CPU time; decoding photos into memory that is reused has 2% to 7%
 _KERAS_WRAPPER = "ConverterIterableDataset"  # Keras makes the DataLoader itself, so the user cannot set its workers
 _MOST_OF_IT = 0.5
 _TELLING_SHARE = 1 / 3  # of the wait; a setting that removes less is not worth naming
@@ -347,6 +347,8 @@ def _workers_advice(loss: InputLoss, workers: int, needed: int) -> str:
         advice.append(f"It would take {needed} to keep up, so also make {_costly_part(loss)} cheaper.")
     if loss.cause == "preprocessing" and (line := loss.main_line):
         advice.append(_ahead_of_training(loss, line))
+    if not job.workers and loss.main_line is not None and decodes_images(loss.main_line):
+        advice.append(f"Workers that decode images can lose a third of their time to page faults. {_KEEP_BUFFERS}")
     if job.loader.is_stream:
         advice.append(_SPLIT_THE_STREAM)
     return " ".join(advice)
