@@ -82,7 +82,7 @@ class TensorParallelAcrossHosts(Rule):
             summary="Tensor parallelism crosses hosts, although each of its groups would fit within one.",
             evidence=(
                 f"With its {_calls(program, inward)} a step on a faster link, the step would be shorter by at most "
-                f"{duration(most_s)}. No transfer stays within a host, so that link's speed is not measured.",
+                f"{duration(most_s)}. No other dimension stays within a host to show the speed there.",
             ),
             advice=_ADVICE,
             loss="communication",
