@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+from sdp_profile.analysis.step_time import compute_phases_s
 from sdp_profile.job import NO_STEPS, Job
 from sdp_profile.replay.edits import without
 from sdp_profile.text.wording import duration, percent
@@ -8,14 +9,16 @@ from sdp_rules.shared.audits import NO_AUDITS, line_of, regular_audits
 
 _MOST_USED = 0.05  # of the rows; a sparse update costs several times as much for each row that it touches
 _LEAST_WEIGHTS = 0.8  # of all that are trained; mixing two optimizers is not worth it for less
+_USUAL_BACKWARD = 2  # times forward
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseEmbedding(Rule):
     """Most of the model is an embedding table, all of which is updated in each step although few rows are used.
 
-    The saving is the table's share of the optimizer's time. Backward gains too, which is not counted. A table that is
-    tied to an output layer needs its dense gradient, and is left alone.
+    The saving is the table's share of the optimizer's time. Backward gains too: what it takes beyond twice forward
+    counts towards `min_saving`, but not in the saving. A table that is tied to an output layer needs its dense
+    gradient, and is left alone.
 
     Build the embedding with `sparse=True`, and update it with an optimizer that takes sparse gradients.
     """
@@ -36,7 +39,8 @@ class DenseEmbedding(Rule):
             return Skipped("it needs the size of a batch")
         used = grid.measured_mean(grid["batch_elements"]) * grid.world_size / rows
         optimizer_s = grid.mean(grid.known("optimizer_s"))
-        if used > _MOST_USED or job.share(optimizer_s * weight_share) * 100 < self.min_saving:
+        cost_s = optimizer_s * weight_share + _beyond_usual_backward_s(job)
+        if used > _MOST_USED or job.share(cost_s) * 100 < self.min_saving:
             return Passed("updating the whole embedding costs little")
         fix = without("optimizer", keep=1 - weight_share)
         return Finding(
@@ -56,3 +60,11 @@ class DenseEmbedding(Rule):
             fix=fix,
             loss="compute",
         )
+
+
+def _beyond_usual_backward_s(job: Job) -> float:
+    """Backward writes a gradient as large as the table, which under plain SGD costs more than the update."""
+    seconds = compute_phases_s(job.grid)
+    if not seconds["forward"] or not seconds["backward"]:
+        return 0.0
+    return max(seconds["backward"] - _USUAL_BACKWARD * seconds["forward"], 0.0)

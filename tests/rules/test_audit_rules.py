@@ -83,6 +83,12 @@ def test_a_dense_embedding_is_worth_its_share_of_the_optimizer(rows, weight_shar
         assert verdict.saving_s == pytest.approx(saving_s, rel=0.01)
 
 
+def test_under_plain_sgd_a_dense_embedding_shows_in_backward():
+    run = built_run(1, forward=16, backward=47, optimizer=4.6, batch_elements=500)
+    finding = check(DenseEmbedding(), audited(run, embedding_rows=10**6, embedding_share=0.98))
+    assert finding.saving_s == pytest.approx(0.98 * 0.0046, rel=0.01)
+
+
 def test_a_script_that_only_measures_speed_gets_a_note():
     assert severity(GradientsNotCleared(), audited(built_run(1, steps=20), gradients_kept=True)) == "info"
 
