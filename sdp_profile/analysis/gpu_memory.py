@@ -14,7 +14,8 @@ from sdp_profile.text.wording import measured
 
 _LEAST_READINGS = 8  # two for each quarter of the steps
 _EVEN_READINGS = 64
-_LEAST_GROWTH_BYTES = 16e6  # a list of losses adds less, at 512 bytes each
+_LEAST_GROWTH_BYTES = 16e6  # in all; less can come of batches that differ in size
+_LEAST_LEAK_BYTES = 64e3  # a step; a list of losses adds less, at 512 bytes each
 _USUAL_OUTSIDE_BYTES = 2e9  # allowed for CUDA's context and NCCL's buffers, where they were not measured
 USABLE_SHARE = 0.9  # of a GPU's memory: a plan to fill more founders on fragmentation
 
@@ -133,4 +134,7 @@ def _growth_bytes(readings: pd.DataFrame) -> float | None:
     first, last = readings["step"].iloc[[0, -1]]
     steps = np.linspace(first, last, _EVEN_READINGS)
     allocated = pd.Series(np.interp(steps, readings["step"], readings["allocated_bytes"]), steps)
-    return steady_growth(allocated, _LEAST_GROWTH_BYTES, per=1)
+    # A rise at every reading is no chance, however short the recording.
+    rises = np.diff(readings["allocated_bytes"]) >= _LEAST_LEAK_BYTES * np.diff(readings["step"])
+    least_bytes = 0 if rises.all() else _LEAST_GROWTH_BYTES
+    return steady_growth(allocated, least_bytes, per=1)

@@ -68,6 +68,14 @@ def test_a_leak_is_found_with_its_rank_rate_and_time_left():
     assert finding.fails_in_s == pytest.approx((78 - 31) / 0.01 * 0.0971, rel=0.01)
 
 
+@pytest.mark.parametrize("steps", [12, 20, 30])
+def test_a_leak_is_found_in_a_short_recording(steps):
+    run = with_memory(held=14 + 0.001 * STEP)
+    run = replace(run, gpu_memory=run.gpu_memory[run.gpu_memory["step"] < steps])
+    assert [memory.growth_bytes for memory in Job(run).gpu_memory] == [0, pytest.approx(1e6)]
+    assert check(GPUMemoryIncrease(), run).ranks == (1,)
+
+
 @pytest.mark.parametrize(
     "held",
     [
@@ -75,6 +83,7 @@ def test_a_leak_is_found_with_its_rank_rate_and_time_left():
         14 + 0.1 * (STEP % 30),  # outputs that are kept until each epoch ends
         14 + 0.1 * np.minimum(STEP, 40),  # a queue that fills up
         14 + 3 * (STEP > 50),  # a second optimizer's state
+        14 + 0.001 * (STEP // 10),  # a result that is kept now and then
         14 + 512e-9 * STEP,  # a list of detached losses
     ],
 )
