@@ -127,7 +127,9 @@ def test_fsdps_waits_are_told_from_its_compute(reported, kind):
     assert shortest.to_dict() == pytest.approx({"all_gather": 0.015, "reduce_scatter": 0.015}, abs=1e-4)
     [finding] = alarms(report)
     assert finding.cause == "communication"
-    assert 0 < 1000 * finding.saving_s <= usual_ms(report, "communication") + 1
+    # A saving is of the mean step, in which a delayed host does count.
+    grid = report.job.grid
+    assert 0 < finding.saving_s <= grid.mean(grid.categories["communication"]) + 0.001
 
 
 @pytest.mark.parametrize(("job", "cause"), [("fsdp2, slow device", "compute"), ("fsdp2, slow loader", "storage")])
