@@ -127,6 +127,16 @@ class Grid(WeightedSteps):
         has_no_backward_pass = self.has("backwards") and not self.known("backwards").any()
         return not self.has("backward_s") and not has_no_backward_pass
 
+    @cached_property
+    def phase_means_s(self) -> dict[str, float]:
+        """Of a step, over all ranks. A phase that was not timed apart has none, since its time is in another."""
+        return {phase: self.mean(self.known(f"{phase}_s")) for phase in ("forward", "backward", "optimizer", "other")}
+
+    @property
+    def phase_of_forward(self) -> str:
+        """A job with neither modules nor a loader shows nothing that marks its forward pass."""
+        return "forward" if self.phase_means_s["forward"] else "other"
+
     @property
     def epoch_starts(self) -> Matrix:
         """A mask of the rows that are the first step of an epoch."""

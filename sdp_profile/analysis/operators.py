@@ -159,8 +159,8 @@ def _most_in_model_s(grid: Grid | None, profile: OperatorProfile) -> float:
         return np.inf
     if profile.on_gpu or not (profile.is_capture and profile.has_shapes):
         return np.inf
-    before_backward = "forward_s" if grid.has("forward_s") else "other_s"
-    return grid.mean(grid.sum_of(before_backward, "backward_s")[:, grid.positions([profile.rank])])
+    in_model_s = grid.sum_of(f"{grid.phase_of_forward}_s", "backward_s")
+    return grid.mean(in_model_s[:, grid.positions([profile.rank])])
 
 
 def _model_scale(run: Run, grid: Grid | None, profile: OperatorProfile) -> float:

@@ -126,5 +126,5 @@ def compute_phases_s(grid: Grid | None) -> dict[str, float | None]:
         return seconds
     for phase in seconds:
         if grid.has(f"{phase}_s"):
-            seconds[phase] = grid.mean(grid.known(f"{phase}_s"))
+            seconds[phase] = grid.phase_means_s[phase]
     return seconds

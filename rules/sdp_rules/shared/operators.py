@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from sdp_profile.analysis.grid import Grid
 from sdp_profile.analysis.operators import Operators
 from sdp_profile.job import Job
 from sdp_profile.replay.edits import Edit, together, without
@@ -50,8 +51,9 @@ def timed_operators(job: Job, needs_shapes: bool = True) -> Operators | None:
 
 def gain_of(job: Job, seconds: Mapping[str, float]) -> Gain:
     """From the seconds a step by which each of the job's own phases gets shorter."""
+    assert job.grid is not None
     edits, total_s = [], 0.0
-    for phase, phase_s in _own_phases_s(job).items():
+    for phase, phase_s in job.grid.phase_means_s.items():
         if phase_s and seconds.get(phase, 0.0) > 0:
             saved_s = min(seconds[phase], phase_s)
             edits.append(without(phase, keep=1 - saved_s / phase_s))
@@ -63,11 +65,12 @@ def gain_of(job: Job, seconds: Mapping[str, float]) -> Gain:
 
 def gain_in_operators(job: Job, operators: Operators, saved_s: pd.Series) -> Gain:
     """From the seconds saved in rows of `operators`. The profiler slows a CPU's, so they may overfill their phase."""
-    own_s = _own_phases_s(job)
-    profiled_s = _in_own_phases(job, operators, operators.computing["time_s"])
+    assert job.grid is not None
+    own_s = job.grid.phase_means_s
+    profiled_s = _in_own_phases(job.grid, operators, operators.computing["time_s"])
     seconds = {
         phase: phase_saved_s * min(own_s[phase] / profiled_s[phase], 1.0)
-        for phase, phase_saved_s in _in_own_phases(job, operators, saved_s).items()
+        for phase, phase_saved_s in _in_own_phases(job.grid, operators, saved_s).items()
         if profiled_s[phase]
     }
     return gain_of(job, seconds)
@@ -75,20 +78,14 @@ def gain_in_operators(job: Job, operators: Operators, saved_s: pd.Series) -> Gai
 
 def between_operators_s(job: Job, operators: Operators) -> dict[str, float]:
     """For each phase of the job's own steps: the time in Python and in launches, for which nothing computes."""
-    own_s, busy_s = _own_phases_s(job), _in_own_phases(job, operators, operators.rows["time_s"])
+    assert job.grid is not None
+    own_s, busy_s = job.grid.phase_means_s, _in_own_phases(job.grid, operators, operators.rows["time_s"])
     return {phase: max(own_s[phase] - busy_s.get(phase, 0.0), 0.0) for phase in COMPUTE}
 
 
-def _own_phases_s(job: Job) -> dict[str, float]:
-    """Mean seconds a step. A phase that was not timed apart has none, since its time is in another."""
-    grid = job.grid
-    assert grid is not None
-    return {phase: grid.mean(grid.known(f"{phase}_s")) for phase in (*COMPUTE, "other")}
-
-
-def _in_own_phases(job: Job, operators: Operators, seconds: pd.Series) -> dict[str, float]:
+def _in_own_phases(grid: Grid, operators: Operators, seconds: pd.Series) -> dict[str, float]:
     """Seconds in rows of `operators`, summed by the phase of the job's own steps in which they pass."""
-    own_s, rows = _own_phases_s(job), operators.computing
+    own_s, rows = grid.phase_means_s, operators.computing
     sums = {phase: float(seconds[operators.rows["phase"] == phase].sum()) for phase in COMPUTE}
     # A profile counts `torch.autograd.grad` as backward, and a recording counts it as forward.
     backward_s = rows.loc[rows["phase"] == "backward", "time_s"].sum()
@@ -96,8 +93,7 @@ def _in_own_phases(job: Job, operators: Operators, seconds: pd.Series) -> dict[s
         moved_s = sums["backward"] * (1 - own_s["backward"] / backward_s)
         sums["backward"] -= moved_s
         sums["forward"] += moved_s
-    if not own_s["forward"]:  # a job with neither modules nor a loader shows nothing that marks it
-        sums["other"] = sums.pop("forward")
+    sums[grid.phase_of_forward] = sums.pop("forward")
     return sums
 
 
