@@ -8,7 +8,7 @@ import pytest
 from sdp_profile.model.observations import Audit
 from sdp_profile.model.run import table
 from sdp_rules import CPUBottleneck, Dataloader, IOBottleneck, Passed, SkippedBatches, Straggler
-from sdp_rules.shared.input_remedies import AT_MOST
+from sdp_rules.shared.remedy import AT_MOST
 from tests.support.built_runs import MS, built_run, check, with_counters, with_samples
 
 STEP = np.arange(60)[:, None]

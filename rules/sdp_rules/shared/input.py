@@ -5,7 +5,8 @@ from sdp_profile.replay.edits import without
 from sdp_profile.text.wording import duration, name_list, percent, rank_list
 from sdp_rules.rule import Cause, Finding, Passed, severity_of
 from sdp_rules.shared.input_loss import InputLoss
-from sdp_rules.shared.input_remedies import AT_MOST, own_shards, remedy_for
+from sdp_rules.shared.input_remedies import own_shards, remedy_for
+from sdp_rules.shared.remedy import AT_MOST
 from sdp_rules.shared.tf_data import pipeline_advice
 from sdp_rules.shared.wording import verb
 

@@ -1,39 +1,24 @@
 """What to do about a wait for input. Each remedy has the evidence that calls for it, and its own what-if."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from sdp_profile.analysis.lines import Line
 from sdp_profile.analysis.loading import slowing_down
 from sdp_profile.replay import loaders
 from sdp_profile.replay.edits import Edit, together, without
-from sdp_profile.text.wording import counted, duration, name_list, percent, rank_list, size
-from sdp_rules.rule import Cause
+from sdp_profile.text.wording import duration, rank_list, size
 from sdp_rules.shared.input_loss import InputLoss
 from sdp_rules.shared.line_kinds import conversion_advice, decodes_images
+from sdp_rules.shared.remedy import AT_MOST, NEARLY_ALL, TELLING_SHARE, Remedy
 from sdp_rules.shared.tf_data import KEEP_RUNNING, pipeline_advice, pipeline_evidence
 from sdp_rules.shared.wording import verb
+from sdp_rules.shared.worker_remedies import worker_remedy
 
-AT_MOST = "The saving is the most that this could give."
 _KEEP_WORKERS = "Set persistent_workers=True, so that the workers do not start again in every epoch."
-_SPLIT_THE_STREAM = "An IterableDataset has to split its data by get_worker_info(), or each worker repeats it."
 _SHARD_FIRST = "If each rank goes through the whole stream and keeps its share, split the files among ranks instead."
-# glibc takes no mmap threshold above 32 MiB in some releases.
-_KEEP_BUFFERS = (
-    "Also set MALLOC_MMAP_THRESHOLD_=33554432 and MALLOC_TRIM_THRESHOLD_=268435456 in the job's environment, so that "
-    "its processes keep more of their freed memory for reuse."
-)
-_MUCH_IN_KERNEL = 0.2  # of the workers' CPU time; decoding photos into memory that is reused has 2% to 7%
-_KERAS_WRAPPER = "ConverterIterableDataset"  # Keras makes the DataLoader itself, so the user cannot set its workers
 _MOST_OF_IT = 0.5
-_TELLING_SHARE = 1 / 3  # of the wait; a setting that removes less is not worth naming
-_NEARLY_ALL = 0.9
-_WORKER_HEADROOM = 1.2  # batches vary, so workers that only just keep up on average still leave waits
-_MOST_SPEED_UP = 32  # a step that is nearly all waiting would otherwise call for any number of workers
-_USEFUL_CORE = 0.25  # of a core; where no more than this is idle, another worker gains nothing
 _ELEMENT_BYTES = 4
 _WASTEFUL_READS = 16  # times the batch's size; a photo that is scaled down to 224 pixels stays below
 _LEAST_FILE_BYTES = 128 * 1024  # a sample; buffering alone can make a smaller read many times what was asked for
@@ -42,44 +27,24 @@ _MANY_SAMPLES = 64
 _NOTHING = 0.05  # of a loading rank's wait
 
 
-@dataclass(frozen=True)
-class Remedy:
-    advice: str
-    fix: Edit
-    evidence: tuple[str, ...] = ()
-    why: str | None = None  # completes "Training waits for input: ...", where the cause alone says too little
-    cause: Cause | None = None  # where it is neither the loader's CPU work nor its reads
-    location: str | None = None  # where it is not the line that makes the batches
-
-
 def remedy_for(loss: InputLoss) -> Remedy:
     if loss.job.uses_tensorflow:
         return _faster_pipeline(loss)
     for special in _SPECIAL_CASES:
         if remedy := special(loss):
             return remedy
-    remedy = _more_workers(loss) or _cheaper_loading(loss)
-    if loss.job.workers and loss.cause == "preprocessing" and loss.kernel_share >= _MUCH_IN_KERNEL:
-        remedy = _with_buffers_kept(remedy, loss.kernel_share)
+    remedy = worker_remedy(loss)
     if loss.job.loader.is_stream and loss.grid.world_size > 1:
         remedy = replace(remedy, advice=f"{remedy.advice} {_SHARD_FIRST}")
-    if not loss.restarts_workers or loss.epoch_start_share < _TELLING_SHARE:
+    if not loss.restarts_workers or loss.epoch_start_share < TELLING_SHARE:
         return remedy
     fix = together([remedy.fix, _quick_epoch_starts(loss)])
     return replace(remedy, advice=f"{_KEEP_WORKERS} {remedy.advice}", fix=fix)
 
 
-def _with_buffers_kept(remedy: Remedy, kernel_share: float) -> Remedy:
-    seen = (
-        f"{percent(kernel_share)} of the workers' CPU time is in the kernel, as when each sample's large buffers go "
-        "back to the system and are faulted in again."
-    )
-    return replace(remedy, advice=f"{remedy.advice} {_KEEP_BUFFERS}", evidence=(*remedy.evidence, seen))
-
-
 def _faster_pipeline(loss: InputLoss) -> Remedy:
     stages = loss.pipeline.stages
-    if loss.epoch_start_share > _MOST_OF_IT and loss.grid.mean(loss.grid.epoch_starts) < _TELLING_SHARE:
+    if loss.epoch_start_share > _MOST_OF_IT and loss.grid.mean(loss.grid.epoch_starts) < TELLING_SHARE:
         why = "its tf.data pipeline is slow to start in every epoch"
         return Remedy(f"{KEEP_RUNNING} {AT_MOST}", _quick_epoch_starts(loss), pipeline_evidence(stages), why, "input")
     advice = f"{pipeline_advice(stages, loss.cause)} {AT_MOST}"
@@ -106,7 +71,7 @@ def own_shards(loss: InputLoss) -> Remedy | None:
 def _new_iterator_in_every_step(loss: InputLoss) -> Remedy | None:
     job = loss.job
     passes_end = job.run.facts.first_pass_batches is not None  # as where the whole dataset is one batch
-    if passes_end or loss.grid.mean(loss.grid.epoch_starts) < _NEARLY_ALL:
+    if passes_end or loss.grid.mean(loss.grid.epoch_starts) < NEARLY_ALL:
         return None
     if not job.workers and not (job.loader.is_stream or loss.outside_share > _MOST_OF_IT):
         return None
@@ -130,7 +95,7 @@ def _slow_epoch_starts(loss: InputLoss) -> Remedy | None:
     grid, loader = loss.grid, loss.job.loader
     if loss.epoch_start_share < _MOST_OF_IT:
         return None
-    if not loss.job.workers and grid.mean(grid.epoch_starts) > _TELLING_SHARE:
+    if not loss.job.workers and grid.mean(grid.epoch_starts) > TELLING_SHARE:
         return None  # with so few batches in an epoch, any slow loader would look like this
     fix = _quick_epoch_starts(loss)
     # Workers that stay still call a stream's __iter__ again, so what that does is not saved.
@@ -246,7 +211,7 @@ def _pinned_workers(loss: InputLoss) -> Remedy | None:
     cores_a_rank = len(allowed) / len(neighbours)
     if not allowed or not cores_a_rank < min(loss.cores_a_rank, job.workers):
         return None
-    if not loss.mean_of("load_queued_s") >= _TELLING_SHARE * loss.mean_of("load_s"):
+    if not loss.mean_of("load_queued_s") >= TELLING_SHARE * loss.mean_of("load_s"):
         return None
     return Remedy(
         advice=(
@@ -302,126 +267,3 @@ _SPECIAL_CASES: tuple[Callable[[InputLoss], Remedy | None], ...] = (
     _slow_conversion,
     _indexing_one_by_one,
 )
-
-
-def _more_workers(loss: InputLoss) -> Remedy | None:
-    """None where the replay cannot say what they would give, or says that it is little."""
-    job, free = loss.job, loss.free_cores
-    if loss.cause == "input" or math.isnan(free):
-        return None
-    needed = workers = _workers_needed(loss)
-    if loss.cause == "preprocessing":
-        # A rank that loads in its own process keeps that core busy, and frees it only if a GPU does the training.
-        workers = min(needed, job.workers + math.ceil(free - _USEFUL_CORE))
-    if workers <= job.workers:
-        return None
-    fix = _with_workers(loss, workers)
-    saving_s, most_s = job.saving_s(fix), job.saving_s(without("input", loss.ranks))
-    if saving_s is None or not most_s:
-        return Remedy(_workers_advice(loss, workers, needed), fix)
-    if saving_s < _TELLING_SHARE * most_s:
-        return None
-    evidence = []
-    if saving_s < _NEARLY_ALL * most_s:
-        evidence.append(f"The saving is that of this setting. With no wait at all it would be {duration(most_s)}.")
-    return Remedy(_workers_advice(loss, workers, needed), fix, tuple(evidence))
-
-
-def _workers_advice(loss: InputLoss, workers: int, needed: int) -> str:
-    job = loss.job
-    if job.loader.dataset == _KERAS_WRAPPER:
-        return (
-            f"Give the keras.utils.PyDataset workers={workers}, with use_multiprocessing=True if its work is Python "
-            "code. A generator has to become a PyDataset first."
-        )
-    setting = f"num_workers={workers} (now {job.workers})"
-    if not job.workers and loss.grid.epoch_starts.any():
-        setting += " and persistent_workers=True"
-    advice = [f"Set {setting}: each rank has {loss.free_cores:.1f} cores free."]
-    if loss.cause == "storage":
-        advice = [
-            f"Overlap the reads with {setting}: blocked workers need no core. That takes storage with throughput to "
-            f"spare. Otherwise check {_storage(loss)}, or copy the data to a local disk."
-        ]
-    if workers < needed:
-        advice.append(f"It would take {needed} to keep up, so also make {_costly_part(loss)} cheaper.")
-    if loss.cause == "preprocessing" and (line := loss.main_line):
-        advice.append(_ahead_of_training(loss, line))
-    if not job.workers and loss.main_line is not None and decodes_images(loss.main_line):
-        advice.append(f"Workers that decode images can lose a third of their time to page faults. {_KEEP_BUFFERS}")
-    if job.loader.is_stream:
-        advice.append(_SPLIT_THE_STREAM)
-    return " ".join(advice)
-
-
-def _ahead_of_training(loss: InputLoss, line: Line) -> str:
-    # With a library's dataset, the user's innermost line is the one that asks the loader for a batch.
-    only_fetches = not loss.job.workers and (not line.helpers or line.call == "next")
-    if only_fetches and line.library:
-        return f"Or prepare the samples once, before training: the longest part of loading is {line.library}."
-    return f"Or do the work of {line.location} once, before training: it is {percent(line.share)} of loading."
-
-
-def _with_workers(loss: InputLoss, workers: int) -> Edit:
-    grid = loss.grid
-    cpu_s = grid.rank_means(grid.known("load_cpu_s"))
-    cores, needed_s = loss.free_cores, cpu_s
-    if loss.job.workers:
-        # The trainer idles while it waits, and takes some of the free cores once it has its batches sooner.
-        cores += loss.job.share(loss.mean_of("load_cpu_s") + loss.mean_of("cpu_s"))
-        needed_s = cpu_s + grid.rank_means(grid.known("cpu_s"))
-    period_s = np.maximum(grid.rank_means(loss.work_s) / workers, needed_s / max(cores, _USEFUL_CORE))
-    return loaders.with_workers(loss.ranks, period_s, cpu_s, grid.epoch_starts)
-
-
-def _workers_needed(loss: InputLoss) -> int:
-    """Enough to make a step's batches in the time that the step would take without waiting."""
-    step_s = loss.mean_of("step_s")
-    load_s = loss.loading.wait_s if math.isnan(loss.loading.load_s) else loss.loading.load_s
-    pace_s = max(step_s - loss.loading.wait_s, step_s / _MOST_SPEED_UP)
-    return max(math.ceil(_WORKER_HEADROOM * load_s / pace_s), loss.job.workers + 1)
-
-
-def _cheaper_loading(loss: InputLoss) -> Remedy:
-    """No setting is known to remove the wait."""
-    job = loss.job
-    evidence = []
-    if loss.cause == "storage":
-        advice = f"Check {_storage(loss)}, or copy the data to a local disk."
-    elif job.run.facts.loader is not None and job.loader.num_workers is None:
-        advice = "If the host has cores free, raise num_workers. Otherwise make loading cheaper."
-    elif loss.cause == "input" or math.isnan(loss.free_cores):
-        advice = f"If the host has cores free, set num_workers={_workers_needed(loss)}. Otherwise make loading cheaper."
-        if job.loader.is_stream:
-            advice += f" {_SPLIT_THE_STREAM}"
-    else:
-        cores = "No core is free" if loss.free_cores <= _USEFUL_CORE else "Too few cores are free"
-        advice = (
-            f"{cores} for more workers to help, so make {_costly_part(loss)} cheaper. Preprocess once ahead of "
-            "training, move it to the GPU, or use hosts with more cores."
-        )
-        if job.workers > max(loss.cores_a_rank, 1):
-            queued = percent(loss.mean_of("load_queued_s") / loss.mean_of("load_s"))
-            crowd = f"Each rank runs {counted(job.workers, 'worker')} on {loss.cores_a_rank:g} cores"
-            evidence.append(
-                f"{crowd}, and they queue for {queued} of their time." if loss.saw_queueing else f"{crowd}."
-            )
-            advice += f" More than {counted(math.ceil(loss.cores_a_rank), 'worker')} a rank add nothing here."
-    return Remedy(f"{advice} {AT_MOST}", without("input", loss.ranks), tuple(evidence))
-
-
-def _costly_part(loss: InputLoss) -> str:
-    collate = loss.job.loader.collate_code
-    if loss.is_in_collate:
-        return "the collate function"
-    if collate and loss.job.workers and not loss.workers_were_sampled:
-        return f"the dataset or the collate function ({collate.location})"
-    return "preprocessing"
-
-
-def _storage(loss: InputLoss) -> str:
-    storage = f"the storage that {name_list(loss.job.hosts_of(loss.ranks)) or 'the job'} reads"
-    rate = loss.loading.read_bytes_s
-    if math.isnan(rate):
-        return storage
-    return f"{storage} (one reader gets {size(rate)}/s)"
