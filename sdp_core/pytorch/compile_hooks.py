@@ -90,9 +90,23 @@ class CompileHooks:
                 step=self._recorder.step.number,
                 function=fields.get("co_name"),
                 location=file and f"{file}:{fields.get('co_firstlineno')}",
-                reason=trimmed_reason(fields.get("recompile_reason") or ""),
+                reason=trimmed_reason(_failed_guard(fields)),
                 gave_up="Limit" in f"{fields.get('fail_type')}{fields.get('fail_reason')}".title(),
             )
+
+
+def _failed_guard(fields: dict[str, Any]) -> str:
+    """Empty for a first compilation. Older releases of torch keep the reasons apart from their records."""
+    if "recompile_reason" in fields:
+        return fields["recompile_reason"] or ""
+    if not fields.get("cache_size"):
+        return ""
+    function = fields["co_name"], fields["co_filename"], fields["co_firstlineno"]
+    for code, failures in list(sys.modules["torch._dynamo.utils"].guard_failures.items()):
+        if (code.co_name, code.co_filename, code.co_firstlineno) == function:
+            # A recompilation adds one for each compiled version, beginning with the one last used.
+            return str(failures[-fields["accumulated_cache_size"] :][0])
+    return ""
 
 
 def trimmed_reason(reason: str) -> str | None:

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 import sdp_profile
 from sdp_rules import Hang, Recompilation, StepOutlier
@@ -33,8 +34,14 @@ def test_the_first_compilation_is_no_fault_and_not_productive(folder):
 def test_the_advice_fits_the_reason(folder, name, advice):
     [finding] = recompilation(folder / name).problems
     assert finding.cause == "compilation" and advice in finding.advice and finding.saving_s > 0
-    assert ("gave up" in finding.summary) == (name == "value")
     assert "secret" not in str(finding.evidence)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch keeps no record of reaching its limit")
+@pytest.mark.parametrize("name", ["sizes", "value", "anew"])
+def test_giving_up_is_reported_only_at_the_limit(folder, name):
+    [finding] = recompilation(folder / name).problems
+    assert ("gave up" in finding.summary) == (name == "value")
 
 
 def test_each_recompilation_has_its_reason(folder):
