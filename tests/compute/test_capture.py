@@ -44,7 +44,8 @@ def test_weights_are_the_same_bit_for_bit_and_the_model_can_be_saved_meanwhile(t
 
         train(model, torch.randint(200, (2, 16)), each_step=save)
         assert not any(part._forward_hooks or part._forward_pre_hooks for part in copies[0].modules())
-        assert not torch.nn.modules.module._has_any_global_hook()
+        tables = vars(torch.nn.modules.module).items()
+        assert not any(hooks for name, hooks in tables if name.startswith("_global_") and "hooks" in name)
         return [parameter.tolist() for parameter in model.parameters()]
 
     assert recorded(tmp_path / "with", weights) == recorded(tmp_path / "without", weights, capture=False)

@@ -122,6 +122,9 @@ def test_marked_tokens_stand(tmp_path):
 
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_settings(tmp_path, backend):
+    if backend is None and torch.__version__ < "2.5":
+        pytest.skip("this torch does not show the type of a product in the autograd graph")
+
     def mixed():
         torch.set_float32_matmul_precision("high")
         model = Mlp()
