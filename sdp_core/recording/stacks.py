@@ -19,8 +19,10 @@ from typing import NamedTuple
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
+_COMMANDS = sysconfig.get_path("scripts") + os.sep
 _COLLECTS_IN_ALLOCATIONS = sys.version_info[:2] == (3, 11)
-_GENERATED = ("<eval_with_key>", os.sep + "torchinductor_", "__autograph_generated_file")  # code that a compiler wrote
+# Code that a program wrote. "<string>" is a dataclass's method, or the line with which multiprocessing spawns.
+_GENERATED = ("<string>", "<eval_with_key>", os.sep + "torchinductor_", "__autograph_generated_file")
 _collector_held = threading.Lock()
 # A child that was forked meanwhile would have the lock held, and its collector off, for good.
 os.register_at_fork(
@@ -125,6 +127,8 @@ def origin_of(file: str) -> Origin:
     if file.startswith(_OURS):
         return Origin.RECORDER
     if "-packages" + os.sep in file or any(sign in file for sign in _GENERATED):
+        return Origin.PACKAGE
+    if file.startswith(_COMMANDS) and not file.endswith(".py"):  # the stub that pip writes for a package's command
         return Origin.PACKAGE
     if file.startswith(_STANDARD_LIBRARY):
         return Origin.STANDARD_LIBRARY
