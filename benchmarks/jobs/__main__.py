@@ -86,11 +86,6 @@ def mistakes(answer, report):
     return [name for name, is_right in checks.items() if not is_right]
 
 
-def saving_in_step_s(finding):
-    """The mean step leaves out validation and warm-up, so what is saved there is no promise about it."""
-    return None if finding.saving_s is None else finding.saving_s - finding.outside_step_s
-
-
 def names_the_line(answer, report):
     if answer.line is None:
         return "-"
@@ -108,7 +103,7 @@ def score(listed, runs, twins, verbose):
         wrong, warnings = mistakes(answer, report), warnings_of(report)
         right += not wrong
         step_s = report["step_time_s"]["mean"]
-        saving_s = saving_in_step_s(analysis.findings[0]) if warnings else None
+        saving_s = analysis.findings[0].saving_in_step_s if warnings else None
         times = [step_s, None if saving_s is None else step_s - saving_s, None]
         of_twin = "-"
         if answer.script in twins:

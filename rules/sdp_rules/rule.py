@@ -92,6 +92,11 @@ class Finding:
         object.__setattr__(self, "evidence", tuple(lines))
         object.__setattr__(self, "ranks", tuple(sorted(map(int, self.ranks))))
 
+    @property
+    def saving_in_step_s(self) -> float | None:
+        """What the mean step would lose. It leaves out validation and warm-up, and so what is saved there."""
+        return None if self.saving_s is None else self.saving_s - self.outside_step_s
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "rule": self.rule,

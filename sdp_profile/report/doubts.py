@@ -74,7 +74,7 @@ def _trace_without_steps(job: Job) -> Doubt:
 
 def _large_note(job: Job, findings: Sequence[Finding]) -> Doubt | None:
     # A note about time outside the step, such as a final evaluation, leaves no doubt about the step.
-    shares = [job.share((finding.saving_s or 0.0) - finding.outside_step_s) for finding in findings]
+    shares = [job.share(finding.saving_in_step_s or 0.0) for finding in findings]
     share = max((share for share in shares if share > MOST_UNEXPLAINED_SHARE), default=None)
     if share is None:
         return None
