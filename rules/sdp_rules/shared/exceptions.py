@@ -5,7 +5,7 @@ import re
 from sdp_profile.analysis.rank_states import ErrorNote
 
 _FRAME = re.compile(r'^ *File "(.+)", line (\d+), in (\S+)$', re.MULTILINE)
-_LIBRARY = re.compile(r"-packages/|/lib/python|/sdp_core/")
+_LIBRARY = re.compile(r"-packages/|/lib/python|/sdp_core/|^<string>")  # the last is generated, as for a dataclass
 _SOURCE_PLACE = re.compile(r"\[\S+\.(cc|cpp|h):\d+\] ")  # where in torch's own source it was raised
 HEADLINE_LENGTH = 200  # characters
 

@@ -32,13 +32,18 @@ _SECONDARY_TYPES = ("RuntimeError", "DistBackendError", "DistNetworkError", "Dis
 _SECONDARY_TYPES_OF_TENSORFLOW = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 _SECONDARY_MESSAGE_OF_TENSORFLOW = re.compile("collective|coordination|/job:|cluster", re.IGNORECASE)
 _SECONDARY_MESSAGE = re.compile(
-    r"(closed|reset) by (remote )?peer|gloo/transport|Timed out (waiting|after)|Operation timed out"
-    r"|Socket Timeout|pair closure"
+    r"Connection closed by peer|gloo/transport|Operation timed out!|pair closure"
     r"|remote process exited|ncclRemoteError|communicator was aborted|collective operation timeout|monitoredBarrier"
-    r"|Connection was likely closed|failed to (recv|send)|killed by signal: (Terminated|Interrupt)"
+    r"|Connection was likely closed|killed by signal: (Terminated|Interrupt)"
     r"|^smddp: (timed out|.*This rank was in)",
     re.IGNORECASE | re.DOTALL,
 )
+# A loader, a download or a logger fails with these words too, so they count only from torch.distributed.
+_LOST_CONNECTION = re.compile(
+    r"(closed|reset) by (remote )?peer|failed to (recv|send)|timed out (waiting|after)|(wait|socket) timeout",
+    re.IGNORECASE,
+)
+_BACKEND = re.compile(r"\b(gloo|nccl)\b", re.IGNORECASE)
 _TIMEOUT = re.compile("timed? ?out", re.IGNORECASE)
 _HEADLINE_LENGTH = 200  # further on, a message quotes stacks and settings that mention timeouts anyway
 _STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
@@ -59,7 +64,12 @@ def is_secondary_failure(rank: RankState) -> bool:
 def is_secondary_error(error: ErrorNote) -> bool:
     if error.type in _SECONDARY_TYPES_OF_TENSORFLOW:
         return bool(_SECONDARY_MESSAGE_OF_TENSORFLOW.search(error.message))
-    return error.type in _SECONDARY_TYPES and bool(_SECONDARY_MESSAGE.search(error.message))
+    if error.type not in _SECONDARY_TYPES:
+        return False
+    if _SECONDARY_MESSAGE.search(error.message):
+        return True
+    is_distributed = error.type != "RuntimeError" or bool(_BACKEND.search(error.message))
+    return is_distributed and bool(_LOST_CONNECTION.search(error.message))
 
 
 def timed_out(rank: RankState) -> bool:

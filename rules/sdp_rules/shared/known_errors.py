@@ -34,6 +34,11 @@ _KNOWN = (
         "Check free memory and /dev/shm, and open files or connections in the worker, not before the fork.",
     ),
     KnownError(
+        r"DataLoader timed out after",
+        "A loader worker gave no batch within the DataLoader's `timeout`. Look for a read that stalls, or a lock that "
+        "was held at the fork. If a batch can really take that long, raise the timeout.",
+    ),
+    KnownError(
         r"Too many open files|received 0 items of ancdata",
         "Each tensor from a loader worker holds a file descriptor. Keep no batches, or `.clone()` what you keep, and "
         "close the files that the dataset opens. Or raise `ulimit -n`, or call "
