@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from sdp_profile.analysis.grid import Matrix
 from sdp_profile.analysis.inference import infers_in_every_step
 from sdp_profile.analysis.system import (
     GROWTH_SAMPLES,
@@ -68,6 +69,7 @@ class _Growth:
     node: str
     free_bytes: float
     sources: list[_Source]
+    times_ns: Matrix  # of the node's samples
 
     @property
     def bytes_s(self) -> float:
@@ -117,7 +119,7 @@ class HostMemoryGrowth(Rule):
                 own = [_Source("host", None, _rate(values))]
             if own := [source for source in own if source.bytes_s > 0]:
                 free_bytes = max(float(limits[node, -1].values[-1] - values.values[-1]), 0.0)
-                growing.append(_Growth(node, free_bytes, own))
+                growing.append(_Growth(node, free_bytes, own, values.time_ns))
         if not growing:
             return Passed("memory is not growing")
         growing.sort(key=lambda growth: (growth.left_s, growth.node))
@@ -219,6 +221,9 @@ def _grows_by_a_batch(job: Job, source: _Source) -> bool:
 def _evidence(job: Job, worst: _Growth, ranks: set[int], keeps_batches: bool) -> Iterator[str]:
     place = worst.largest.place
     yield f"It grows by {size(worst.bytes_s * 60)} a minute, and {size(worst.free_bytes)} is free."
+    if len(worst.times_ns) < _WARM_UP_SAMPLES and place != "copies":
+        seen_s = float(np.ptp(worst.times_ns)) / 1e9
+        yield f"That rate is from only {duration(seen_s)}, and may be an allocator warming up. Record more to be sure."
     if ranks:
         where = "training process" if place == "trainer" else "loader workers"
         yield f"The growth is in the {where} of {rank_list(ranks)}."

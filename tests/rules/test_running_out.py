@@ -34,6 +34,13 @@ def test_a_leak_is_found_in_three_seconds():
     assert (finding.ranks, finding.severity) == ((0,), "critical")
 
 
+@pytest.mark.parametrize(("samples", "is_doubted"), [(21, True), (241, False)])
+def test_a_forecast_from_a_short_recording_says_how_short(samples, is_doubted):
+    run = memory(trainer_anonymous=570 + 6 * np.arange(samples))
+    text = " ".join(check(HostMemoryGrowth(), run).evidence)
+    assert ("from only" in text, "from only 10.0 s" in text) == (is_doubted, is_doubted)
+
+
 @pytest.mark.parametrize(
     "series",
     [
