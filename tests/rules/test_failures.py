@@ -10,7 +10,7 @@ from sdp_profile.live.actions import StopAction
 from sdp_profile.live.announcement import Announcement
 from sdp_rules import Goodput, Skipped
 from tests.support.built_runs import built_run, check
-from tests.support.written_traces import START_NS, Trace, trainers
+from tests.support.written_traces import START_NS, Trace, fail, trainers
 
 GRADIENTS = "all_reduce of gradients"
 RESET = {"type": "RuntimeError", "message": "[gloo/transport/tcp/pair.cc:553] Connection reset by peer", "stack": []}
@@ -234,10 +234,6 @@ Original Traceback (most recent call last):
     open(name)
 FileNotFoundError: [Errno 2] No such file or directory: '7.jpg'
 """
-
-
-def fail(trace, kind, message, stack=()):
-    trace.note("exception", trace.time, type=kind, message=message, stack=stack).note("close", trace.time, failed=True)
 
 
 @pytest.mark.parametrize(

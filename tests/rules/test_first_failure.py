@@ -1,24 +1,27 @@
 """A rank's own timeout or lost connection is a cause, and torch.distributed's is a result. torch gives the words."""
 
 import datetime
-import threading
+import multiprocessing
 
 import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import sdp_profile
-from tests.support.written_traces import trainers
+from tests.support.written_traces import fail, trainers
 
 GLOO_LOST_A_PEER = RuntimeError("[gloo/transport/tcp/pair.cc:553] Connection reset by peer")
 
 
 class Stalled:
+    def __init__(self):
+        self.released = multiprocessing.Event()
+
     def __len__(self):
         return 1
 
     def __getitem__(self, index):
-        threading.Event().wait(1)
+        self.released.wait()
 
 
 def raised_by(call):
@@ -29,14 +32,15 @@ def raised_by(call):
 
 def crash_of(folder, *errors, stack=()):
     for trace, error in zip(trainers(folder, len(errors)), errors, strict=True):
-        trace.steps(30).note("exception", trace.time, type=type(error).__name__, message=str(error), stack=stack)
-        trace.note("close", trace.time, failed=True)
+        fail(trace.steps(30), type(error).__name__, str(error), stack)
     [finding] = sdp_profile.analyze(folder, rules=["Crash"]).findings
     return finding
 
 
 def test_a_loaders_timeout_is_no_lost_peer(tmp_path):
-    error = raised_by(lambda: list(DataLoader(Stalled(), num_workers=1, timeout=0.01)))
+    dataset = Stalled()
+    error = raised_by(lambda: list(DataLoader(dataset, num_workers=1, timeout=0.01)))
+    dataset.released.set()
     finding = crash_of(tmp_path, GLOO_LOST_A_PEER, error)
     assert finding.summary.startswith("Rank 1 failed first: RuntimeError: DataLoader timed out")
     assert "raise the timeout" in finding.advice

@@ -65,3 +65,7 @@ def trainers(folder, size, first_pid=1, nodes="a", **options):
 
 def _ns(seconds):
     return round(seconds * 1e9)
+
+
+def fail(trace, kind, message, stack=()):
+    trace.note("exception", trace.time, type=kind, message=message, stack=stack).note("close", trace.time, failed=True)
